@@ -4,7 +4,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,38 @@ def library_of(value: Any) -> str:
             if library := _LIBRARIES.get(base.__module__.partition(".")[0]):
                 return library
     return "numpy"
+
+
+class ArrayType(NamedTuple):
+    """How the user holds an array: its `library`, where ``qp.numpy`` is "autograd", and its dtype's name."""
+
+    library: str
+    dtype: str
+
+    @property
+    def kind(self) -> str:
+        """The letter "c" for complex numbers, "f" for real ones, and "i" for integers and booleans."""
+        return "c" if "complex" in self.dtype else "f" if "float" in self.dtype else "i"
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        """The dtype in NumPy, or where it has none, as for ``bfloat16``, one that holds the same numbers."""
+        if self.dtype in np.sctypeDict and np.dtype(self.dtype).kind in "biufc":
+            return np.dtype(self.dtype)
+        return np.dtype({"c": np.complex64, "f": np.float32, "i": np.int64}[self.kind])
+
+
+NUMPY_DOUBLE = ArrayType("numpy", "float64")
+
+
+def array_type(value: Any, converted: Array) -> ArrayType:
+    """Return the type of `value`, given its `to_numpy`. Lists and pandas objects count as that array."""
+    if type(value) is np.ndarray and value.dtype is _DOUBLE:
+        return NUMPY_DOUBLE
+    if (library := library_of(value)) != "numpy":
+        return ArrayType(library, str(value.dtype).removeprefix("torch."))
+    is_autograd = isinstance(value, np.ndarray) and hasattr(value, "requires_grad")
+    return ArrayType("autograd" if is_autograd else "numpy", converted.dtype.name)
 
 
 def to_numpy(value: Any, name: str) -> Array:

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, finite_array, library_of, to_numpy
+from pennylane_qntk.arrays import (
+    NUMPY_DOUBLE,
+    Array,
+    ArrayType,
+    array_type,
+    finite_array,
+    library_of,
+    to_numpy,
+)
 
 DATA_NAMES = ("inputs", "x", "X", "features", "data")
 AUTO = "auto"
@@ -16,10 +24,19 @@ Reference = int | str
 
 
 class Leaf(NamedTuple):
-    """The place of one weight array in the flat weight vector."""
+    """The place of one weight array in the flat weight vector, and the type in which the user holds it."""
 
     start: int
     shape: tuple[int, ...]
+    type: ArrayType = NUMPY_DOUBLE
+
+    def cut(self, weights: Any) -> Any:
+        """Return this array's part of flat weights, which may have leading axes."""
+        if not self.shape:
+            return weights[self.start] if weights.ndim == 1 else weights[..., self.start]
+        return weights[..., self.start : self.start + math.prod(self.shape)].reshape(
+            *weights.shape[:-1], *self.shape
+        )
 
 
 class Data(NamedTuple):
@@ -27,16 +44,20 @@ class Data(NamedTuple):
 
     rows: Array
     shape: tuple[int, ...]
-    kind: str
+    type: ArrayType
     name: str
 
+    @property
+    def kind(self) -> str:
+        return self.type.kind
+
     def sample(self, row: Array) -> Array:
-        """Return a copy of one row as the circuit expects it."""
+        """Return a copy of one row in NumPy, with the shape and dtype of the user's samples."""
         row = row.view(np.complex128) if self.kind == "c" else row
-        return row.astype(np.int64 if self.kind == "i" else row.dtype).reshape(self.shape)[()]
+        return row.astype(self.type.numpy_dtype).reshape(self.shape)[()]
 
 
-NO_DATA = Data(np.empty((1, 0)), (0,), "f", "")
+NO_DATA = Data(np.empty((1, 0)), (0,), NUMPY_DOUBLE, "")
 
 
 def read_data(value: Any, name: str, like: Data | None = None) -> Data:
@@ -57,8 +78,7 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
             )
         shape = like.shape
     rows = np.ascontiguousarray(finite_array(given, name, allow_complex=True)).reshape(len(given), -1)
-    kind = given.dtype.kind if given.dtype.kind in "fc" else "i"
-    return Data(rows.view(np.float64) if kind == "c" else rows, shape, kind, name)
+    return Data(rows.view(np.float64), shape, array_type(value, given), name)
 
 
 class Call:
@@ -77,16 +97,19 @@ class Call:
     def take_weights(self, names: Sequence[str], trains: Callable[[Any], bool]) -> None:
         """Move the leaves of these arguments for which `trains` holds into the flat weight vector."""
         arrays: list[Array] = []
+        end = 0
 
         def take(leaf: Any, name: str) -> Any:
+            nonlocal end
             if not trains(leaf):
                 return leaf
-            start = sum([array.size for array in arrays])
-            arrays.append(finite_array(leaf, name))
+            given = to_numpy(leaf, name)
+            arrays.append(finite_array(given, name))
+            start, end = end, end + given.size
             self.originals.append(leaf)
             if name not in self.trained:
                 self.trained.append(name)
-            return Leaf(start, arrays[-1].shape)
+            return Leaf(start, given.shape, array_type(leaf, given))
 
         for name in names:
             self.slots[name] = _map_leaves(self.slots[name], lambda leaf, name=name: take(leaf, name))  # type: ignore[misc]
@@ -110,8 +133,12 @@ class Call:
         """Return ``(args, kwargs)`` for one sample and a flat weight vector of any array type."""
 
         def place(leaf: Any) -> Any:
-            return _cut(weights, leaf) if type(leaf) is Leaf else constant(leaf)
+            return leaf.cut(weights) if type(leaf) is Leaf else constant(leaf)
 
+        return self.placed(sample, place)
+
+    def placed(self, sample: Any, place: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return ``(args, kwargs)`` for one sample, with `place` applied to each `Leaf` and constant."""
         filled = {name: _map_leaves(value, place) for name, value in self.slots.items()}
         if self.data_name is not None:
             filled[self.data_name] = sample
@@ -122,7 +149,7 @@ class Call:
         """Give flat weights, with any leading axes, the form of the trained argument (a tuple if several)."""
 
         def place(leaf: Any) -> Any:
-            return _cut(weights, leaf) if type(leaf) is Leaf else leaf
+            return leaf.cut(weights) if type(leaf) is Leaf else leaf
 
         trees = tuple(_map_leaves(self.slots[name], place) for name in self.trained)
         return trees[0] if len(trees) == 1 else trees
@@ -146,6 +173,12 @@ class Binder:
         self.inputs = inputs
         self.argnums = [argnums] if isinstance(argnums, int | str | np.integer) else argnums
         self._layouts: dict[Hashable, tuple[list[str], list[str], str | None]] = {}
+
+    def bind_named(self, data: dict[str, Any], weights: dict[str, Any]) -> Call:
+        """Return the call with these keyword arguments, whose flat weights follow the order of `weights`."""
+        call = self.bind_data((), data | weights)
+        call.take_weights(list(weights), _is_numeric)
+        return call
 
     def bind_data(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Return a call without weights: every argument but the data is a constant."""
@@ -289,11 +322,3 @@ def leaves_of(value: Any) -> Iterator[Any]:
     found: list[Any] = []
     _map_leaves(value, found.append)
     return iter(found)
-
-
-def _cut(weights: Any, leaf: Leaf) -> Any:
-    if not leaf.shape:
-        return weights[leaf.start] if weights.ndim == 1 else weights[..., leaf.start]
-    return weights[..., leaf.start : leaf.start + math.prod(leaf.shape)].reshape(
-        *weights.shape[:-1], *leaf.shape
-    )

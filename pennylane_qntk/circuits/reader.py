@@ -138,10 +138,7 @@ class Reader:
             return
         point = leaves if graph.guards else np.array(graph.nudged(1e-3, 0))  # zeros would hide a fault
         features, nodes = data.rows.shape[1], graph.replay(point.tolist())
-        if trace_data:
-            sample = data._replace(kind=data.kind.replace("i", "f")).sample(point[:features])
-        else:
-            sample = data.sample(leaves[:features])
+        sample = _shape_sample(point[:features], data) if trace_data else data.sample(leaves[:features])
         if in_torch:
             plain = self._updated_in_torch(sample, point[features:])
             # torch constants default to float32

@@ -28,26 +28,28 @@ class QNodeModels:
                 "in qp.expval(scale * qp.Z(0) + bias * qp.I(0)), or make it a torch module."
             )
         self._qnode, self._options, self._memory = qnode, options, options.memory_limit()
-        self._binder = Binder(qnode.func, options.inputs, options.argnums)
-        self.signature = self._binder.signature
+        self.binder = Binder(qnode.func, options.inputs, options.argnums)
+        self.signature = self.binder.signature
         self._models: LRUCache[Hashable, CircuitModel] = LRUCache(16)
         # Calls that do not begin a session, such as a layer's, must not repeat each other's shots.
         self._random = None if options.seed is None else np.random.default_rng(options.seed)
         self._lock = threading.Lock()
 
-    def __call__(
-        self, args: Sequence[Any], kwargs: dict[str, Any], data_varies: bool = False
-    ) -> tuple[CircuitModel, Call]:
-        call = self._binder.bind(args, kwargs)
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CircuitModel, Call]:
+        call = self.binder.bind(args, kwargs)
+        return self.model_of(call), call
+
+    def model_of(self, call: Call, data_varies: bool = False) -> CircuitModel:
+        """Return the model of a bound call. With `data_varies`, it has derivatives in the data too."""
         key = self._key(call, data_varies) if self._options.jit else None
         if key is None:
-            return self._model(call, data_varies), call
+            return self._model(call, data_varies)
         with self._lock:
             model = self._models.get(key)
             if model is None:
                 model = self._models[key] = self._model(call, data_varies)
         model.call = call  # the earlier call's constants may since have been changed in place
-        return model, call
+        return model
 
     def _model(self, call: Call, data_varies: bool) -> CircuitModel:
         source = qnode_source(self._qnode, self._options.amplitudes)
@@ -62,6 +64,6 @@ class QNodeModels:
 
     def _key(self, call: Call, data_varies: bool) -> Hashable | None:
         try:
-            return call.data.shape, call.data.kind, data_varies, fingerprint(call.slots, trust_hash=True)
+            return call.data.shape, call.data.type, data_varies, fingerprint(call.slots, trust_hash=True)
         except Opaque:  # a constant that could change unnoticed
             return None

@@ -139,10 +139,10 @@ def _require_one_state(tape: Any) -> None:
 
 def _of_one_kind(*batches: Data) -> list[Data]:
     """Promote integers to reals and reals to complex numbers, so that one trace serves all batches."""
-    kind = max((data.kind for data in batches), key="ifc".index)
+    widest = max((data.type for data in batches), key=lambda held: "ifc".index(held.kind))
     return [
-        data._replace(kind=kind, rows=data.rows.astype(complex).view(float))
-        if kind == "c" != data.kind
-        else data._replace(kind=kind)
+        data._replace(type=widest, rows=data.rows.astype(complex).view(float))
+        if widest.kind == "c" != data.kind
+        else data._replace(type=widest)
         for data in batches
     ]

@@ -127,7 +127,7 @@ class PairCircuits:
         rows = np.hstack([left.rows[self._places[0]], right.rows[self._places[1]]])
         step = _TABLE_BYTES // (8 << self._measured)
         return [
-            Data(rows[start : start + step], (2, *left.shape), left.kind, "pairs")
+            Data(rows[start : start + step], (2, *left.shape), left.type, "pairs")
             for start in range(0, len(rows), step)
         ]
 

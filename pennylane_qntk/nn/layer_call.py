@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pennylane_qntk.arrays import Array, finite_array, to_numpy
+from pennylane_qntk.arrays import Array, ArrayType, finite_array, to_numpy
 from pennylane_qntk.circuits.arguments import Data, read_data
 from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.engines.circuit_model import CircuitModel
@@ -22,7 +22,7 @@ class LayerCall:
 
     def __init__(self, circuit: LayerCircuit, inputs: Tensor, shapes: dict[str, torch.Size]) -> None:
         self._circuit, self._shapes, self._sample_shape = circuit, shapes, inputs.shape[-1:]
-        self._kind = "c" if inputs.is_complex() else "f" if inputs.is_floating_point() else "i"
+        self._type = ArrayType("torch", str(inputs.dtype).removeprefix("torch."))
         self.features = self._sample_shape.numel() * (1 + inputs.is_complex())
         self._records, self._inputs_vary = torch.is_grad_enabled(), False
         self._model: CircuitModel | None = None
@@ -60,7 +60,7 @@ class LayerCall:
 
     def _prepare(self, with_inputs: bool, rows: Tensor, weights: Tensor) -> tuple[CircuitModel, Data, Array]:
         name = self._circuit.input_name
-        data = read_data(rows, name)._replace(shape=tuple(self._sample_shape), kind=self._kind)
+        data = read_data(rows, name)._replace(shape=tuple(self._sample_shape), type=self._type)
         shared = len(weights) == 1 or weights.stride(0) == 0
         flat = to_numpy(weights[0] if shared else weights, "weights")
         if self._model is None or (with_inputs and not self._model.data_varies):

@@ -46,7 +46,7 @@ class LayerCircuit:
         self._reading = qnode if weight_names else copy.copy(qnode)
         if not weight_names:
             self._reading.func = lambda **arguments: qnode.func(**{input_name: arguments[input_name]})
-        chosen = dataclasses.replace(options, inputs=input_name, argnums=weight_names or (IDLE_WEIGHT,))
+        chosen = dataclasses.replace(options, inputs=input_name)
         self._models = QNodeModels(self._reading, chosen)
         self._forms: dict[Hashable, SampleForm] = {}
 
@@ -68,7 +68,8 @@ class LayerCircuit:
         sample = np.asarray(data.sample(data.rows[0]))
         form = self._forms.get(data.shape) or self._find_form(sample, arguments)
         sample = sample.reshape(form.shape)
-        model = self._models((), {**arguments, self.input_name: sample[None]}, inputs_vary)[0]
+        call = self._models.binder.bind_named({self.input_name: sample[None]}, arguments)
+        model = self._models.model_of(call, inputs_vary)
         with _GradientWatch() as watch:
             model.signature(data._replace(shape=form.shape), weights)
         # Another tape is built only on suspicion: it would cost as much as the reading.

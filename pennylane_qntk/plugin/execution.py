@@ -14,7 +14,7 @@ from pennylane.devices.default_qubit import accepted_analytic_measurement
 from pennylane.measurements import ExpectationMP, ProbabilityMP, StateMP, VarianceMP
 from scipy import sparse
 
-from pennylane_qntk.arrays import Array
+from pennylane_qntk.arrays import NUMPY_DOUBLE, Array
 from pennylane_qntk.circuits.arguments import Call, Data, Leaf
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.source import Source
@@ -64,7 +64,7 @@ def _is_taken(measurement: Any) -> bool:
 def _run(outlines: list[Outline], wires: Any) -> list[Any]:
     bridge, plain = bridge_for(outlines[0].libraries), Bridge()
     fixed = plain.join([_rows(outline, FIXED, plain) for outline in outlines], 0)
-    data = Data(np.ascontiguousarray(fixed), fixed.shape[1:], "f", "the batch")
+    data = Data(np.ascontiguousarray(fixed), fixed.shape[1:], NUMPY_DOUBLE, "the batch")
     trains = any(outlines[0].sizes[TRAINED:])
     # A model needs a weight, so a tape without any gets one that it ignores.
     weights = (

@@ -12,9 +12,10 @@ from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.layout import Layout
 from pennylane_qntk.theory.estimates import Estimate
 from pennylane_qntk.theory.shot_noise import kernel_bias
-from pennylane_qntk.transforms.dispatch import apply, tape_transform
+from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.groups import Rates, check_split, split_columns
 from pennylane_qntk.transforms.problem import Problem
+from pennylane_qntk.transforms.tapes import tape_transform
 
 _BIAS_DRAWS, _ERROR_DRAWS = 16, 128
 

@@ -10,8 +10,9 @@ import numpy as np
 from pennylane_qntk.arrays import Array, finite_array
 from pennylane_qntk.blas import inner_products, quiet_blas
 from pennylane_qntk.engines.memory import require
-from pennylane_qntk.transforms.dispatch import apply, tape_transform
+from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.problem import Problem
+from pennylane_qntk.transforms.tapes import tape_transform
 
 
 def _dqntk(problem: Problem, x_test: Any = None, contract: Sequence[Any] | None = None) -> Any:

@@ -108,7 +108,7 @@ class Problem:
         if (first.kind == "c") != (second.kind == "c"):
             raise TypeError(f"One of {first.name} and {second.name} is complex. Give both the same dtype.")
         return first._replace(
-            rows=np.concatenate([first.rows, second.rows]), kind=min(first.kind, second.kind)
+            rows=np.concatenate([first.rows, second.rows]), type=min(first, second, key=lambda d: d.kind).type
         )
 
     def layout(self, data: Data) -> Layout:

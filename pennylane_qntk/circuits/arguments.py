@@ -16,9 +16,12 @@ from pennylane_qntk.arrays import (
     library_of,
     to_numpy,
 )
+from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name, row_index
 
 DATA_NAMES = ("inputs", "x", "X", "features", "data")
 AUTO = "auto"
+# Only the wording of an error depends on these.
+_WEIGHT_NAMES = ("w", "weight", "weights", "params", "parameters", "theta", "thetas")
 
 Reference = int | str
 
@@ -40,12 +43,17 @@ class Leaf(NamedTuple):
 
 
 class Data(NamedTuple):
-    """A batch of samples as rows of real numbers. Complex samples alternate real and imaginary parts."""
+    """A batch of samples as rows of real numbers. Complex samples alternate real and imaginary parts.
+
+    A batch that came as a data frame keeps the names of its `columns`, and its pandas `row_index`.
+    """
 
     rows: Array
     shape: tuple[int, ...]
     type: ArrayType
     name: str
+    columns: Names | None = None
+    row_index: Any = None
 
     @property
     def kind(self) -> str:
@@ -61,10 +69,22 @@ NO_DATA = Data(np.empty((1, 0)), (0,), NUMPY_DOUBLE, "")
 
 
 def read_data(value: Any, name: str, like: Data | None = None) -> Data:
-    """Check a batch. With `like`, its samples must have the shape of that batch's."""
+    """Check a batch. With `like`, its samples must have that batch's shape, and its columns by name."""
     if like is NO_DATA:
         raise ValueError(f"{name} was given, but the circuit takes no data. Name its data with inputs=.")
+    columns = index = None
+    if type(value) is not np.ndarray:
+        value = as_frame(value)
+        columns, index = column_names(value), row_index(value)
     given = to_numpy(value, name)
+    if like is not None and columns is not None and like.columns is not None and columns != like.columns:
+        order = positions_by_name(columns, like.columns)
+        if order is None:
+            raise ValueError(
+                f"{name} has the columns {list(columns)}, but {like.name} has {list(like.columns)}. "
+                f"Give both the same columns, or pass {name}.to_numpy() to match them by position."
+            )
+        given, columns = given[:, order], like.columns
     if given.ndim == 0:
         raise ValueError(f"{name} must be a batch of samples, got {given.item()!r}. Put it in a list.")
     if given.size == 0:
@@ -78,7 +98,23 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
             )
         shape = like.shape
     rows = np.ascontiguousarray(finite_array(given, name, allow_complex=True)).reshape(len(given), -1)
-    return Data(rows.view(np.float64), shape, array_type(value, given), name)
+    return Data(rows.view(np.float64), shape, array_type(value, given), name, columns, index)
+
+
+def promoted(*batches: Data) -> list[Data]:
+    """Return the batches in one type that holds the numbers of all, so that their rows can be joined.
+
+    The dtype follows NumPy's promotion, and the array library is that of the first batch.
+    """
+    common = batches[0].type
+    if any(data.type.dtype != common.dtype for data in batches):
+        common = common._replace(dtype=np.result_type(*(data.type.numpy_dtype for data in batches)).name)
+    return [
+        data._replace(type=common, rows=data.rows.astype(np.complex128).view(np.float64))
+        if common.kind == "c" != data.kind
+        else data._replace(type=common)
+        for data in batches
+    ]
 
 
 class Call:
@@ -156,13 +192,18 @@ class Call:
 
 
 class Binder:
-    """Applies the rules for `inputs` and `argnums` to the calls of one function."""
+    """Applies the rules for `inputs` and `argnums` to the calls of one function.
+
+    With `needs_data`, as for a feature map, a lone argument is the data and not the weights.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         inputs: Reference | None = AUTO,
         argnums: Reference | Sequence[Reference] | None = None,
+        *,
+        needs_data: bool = False,
     ) -> None:
         self.signature = inspect.signature(function)
         if isinstance(inputs, list | tuple):
@@ -170,7 +211,7 @@ class Binder:
                 f"inputs={inputs!r} must name one argument. Put all that varies by sample in one array, "
                 "and split it inside the circuit."
             )
-        self.inputs = inputs
+        self.inputs, self.needs_data = inputs, needs_data
         self.argnums = [argnums] if isinstance(argnums, int | str | np.integer) else argnums
         self._layouts: dict[Hashable, tuple[list[str], list[str], str | None]] = {}
 
@@ -218,21 +259,40 @@ class Binder:
         keywords = [name for name in parameters if name in kwargs] + [
             k for k in kwargs if k not in parameters
         ]
-        return positional, keywords, self._data_name(positional + keywords)
+        passed = dict(zip(positional, args, strict=True)) | {name: kwargs[name] for name in keywords}
+        return positional, keywords, self.data_name(passed)
 
-    def _data_name(self, names: list[str]) -> str | None:
+    def data_name(self, passed: dict[str, Any] | None = None) -> str | None:
+        """Return the name of the argument that holds the data, or None if there is no data.
+
+        `passed` holds one call's arguments by name. Without it, the answer comes from the signature alone.
+        """
+        parameters = self.signature.parameters
+        if passed is None:
+            passed = {name: None for name, p in parameters.items() if p.kind != p.VAR_KEYWORD}
+            needed = [name for name in passed if parameters[name].default is inspect.Parameter.empty]
+        else:
+            needed = list(passed)
         if self.inputs is None:
+            if self.needs_data:
+                raise ValueError(
+                    f"A kernel needs data, but inputs=None says that none of {list(passed)} holds any. "
+                    "Leave inputs= out, or name the data with it."
+                )
             return None
         if self.inputs != AUTO:
-            return self._resolve(self.inputs, names, "inputs")
-        candidates = [name for name in names if name in DATA_NAMES]
-        if len(candidates) == 1 and (len(names) > 1 or len(self.signature.parameters) > 1):
-            return candidates[0]
-        if len(names) <= 1:
-            return None
+            return self._resolve(self.inputs, list(passed), "inputs")
+        named_as_data = [name for name in passed if name in DATA_NAMES]
+        if len(named_as_data) == 1 and (len(passed) > 1 or len(parameters) > 1):
+            return named_as_data[0]
+        if len(needed) <= 1 and len(named_as_data) <= 1:
+            return next(iter(needed or passed), None) if self.needs_data else None
+        hints = " or ".join(f"inputs={name!r}" for name in named_as_data or _likely_data(passed))
         raise ValueError(
-            f"Cannot tell which of the arguments {names} is the data. "
-            f"Name it, as in inputs={names[0]!r}, or pass inputs=None if there is none."
+            f"Cannot tell which of the arguments {list(passed)} is the data. Name it, as in {hints}"
+            + ("." if self.needs_data else ", or pass inputs=None if there is none.")
+            + " Only one argument can vary by sample: stack several into one array, and split it inside "
+            "the circuit."
         )
 
     def _resolve(self, reference: Reference, names: list[str], option: str) -> str:
@@ -246,6 +306,19 @@ class Binder:
         raise ValueError(
             f"{option}={reference!r} is not among the arguments passed, {names}. Name one of them."
         )
+
+
+def _likely_data(passed: dict[str, Any]) -> list[str]:
+    """Return the arguments that look most like a batch: unmarked arrays that are not named as weights."""
+
+    def doubts(name: str) -> tuple[bool, bool, bool]:
+        value = passed[name]
+        is_marked = any(getattr(leaf, "requires_grad", False) for leaf in leaves_of(value))
+        is_batch = isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+        return not is_batch, is_marked, name.lower() in _WEIGHT_NAMES
+
+    fewest = min(map(doubts, passed))
+    return [name for name in passed if doubts(name) == fewest]
 
 
 def _default_rule(arguments: dict[str, Any]) -> Callable[[Any], bool]:
@@ -284,7 +357,7 @@ def _is_numeric(leaf: Any) -> bool:
 def _kind(leaf: Any) -> str:
     if type(leaf) is np.ndarray and leaf.dtype.kind == "f":
         return "float array"
-    if type(leaf) is float:
+    if isinstance(leaf, float | np.floating):
         return "float"
     if isinstance(leaf, int | np.integer):
         return "other" if isinstance(leaf, bool) else "integer"

@@ -1,8 +1,10 @@
 """The options that every transform shares."""
 
+import difflib
+import inspect
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from pennylane_qntk.circuits.arguments import AUTO, Reference
 from pennylane_qntk.engines.memory import default_limit
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class Options:
     """How a transform reads and runs a circuit.
 
@@ -51,8 +53,22 @@ class Options:
     max_job_executions: int | None = None
     checkpoint: str | os.PathLike[str] | None = None
     progress: bool | None = None
+    # A field, so that copies made by `dataclasses.replace` keep it.
+    _given: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
-    def __post_init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        for name in options:
+            if name not in _DEFAULTS:
+                raise TypeError(_unknown_option(name))
+        vars(self).update(_DEFAULTS | {"_given": tuple(options)} | options)
+        self._check()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that the caller named, with their values, even those that equal the default."""
+        return {name: getattr(self, name) for name in self._given}
+
+    def _check(self) -> None:
         one_of(self.engine, "engine", ("auto", "device"))
         one_of(self.jit, "jit", (False, True))
         one_of(self.progress, "progress", (None, False, True))
@@ -64,6 +80,10 @@ class Options:
             )
         if self.max_executions is not None:
             whole_number(self.max_executions, "max_executions")
+        if self.max_job_executions is not None:
+            whole_number(self.max_job_executions, "max_job_executions")
+        if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a folder, got {self.checkpoint!r}.")
         if self.seed is not None and not isinstance(self.seed, np.random.Generator):
             object.__setattr__(self, "seed", whole_number(self.seed, "seed", minimum=0))
         if self.amplitudes is not None:
@@ -78,3 +98,25 @@ class Options:
 
     def memory_limit(self) -> int:
         return default_limit() if self.max_memory is None else whole_number(self.max_memory, "max_memory")
+
+
+_DEFAULTS = {option.name: option.default for option in fields(Options)}
+
+
+def _unknown_option(name: str) -> str:
+    """Return the message for a misspelt option, which lists those of the function that it was passed to."""
+    receiver, names = _receiver_of(name)
+    names += [shared for shared in _DEFAULTS if shared not in names and not shared.startswith("_")]
+    closest = difflib.get_close_matches(name, names, n=1)
+    hint = f" Did you mean {closest[0]}=?" if closest else ""
+    return f"{receiver} has no option {name}=.{hint} Its options are {', '.join(names)}."
+
+
+def _receiver_of(name: str) -> tuple[str, list[str]]:
+    """Return the nearest caller whose ``**options`` holds `name`, and the keywords that it takes itself."""
+    for caller in inspect.stack(context=0):
+        code, (named, _, rest, values) = caller.frame.f_code, inspect.getargvalues(caller.frame)
+        if rest is not None and name in values.get(rest, ()) and code is not Options.__init__.__code__:
+            keywords = [keyword for keyword in named[code.co_posonlyargcount :] if keyword != "self"]
+            return code.co_qualname.partition(".")[0], keywords
+    return "Options", []

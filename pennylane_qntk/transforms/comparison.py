@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.arrays import Array, whole_number
-from pennylane_qntk.circuits.arguments import AUTO, DATA_NAMES
+from pennylane_qntk.circuits.arguments import Binder
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.results.comparison import Candidate, Comparison
 from pennylane_qntk.results.losses import squared_loss
@@ -180,16 +179,15 @@ def _starter(name: str, ansatz: Any, inputs: Any) -> _Starter:
 
 
 def _qnode_start(qnode: Any, weights: Any, inputs: Any, X: Any, random: np.random.Generator) -> _Start:
-    parameters = inspect.signature(qnode.func).parameters
-    names = list(parameters)
-    data = _data_argument(names, inputs)
+    binder = Binder(qnode.func, inputs)
+    parameters, data = binder.signature.parameters, binder.data_name()
     if callable(weights):
         drawn = weights(random)
     elif isinstance(weights, Mapping):
         drawn = {name: _angles(shape, random) for name, shape in weights.items()}
     else:
         drawn = _angles(weights, random)
-    others = [name for name in names if name != data]
+    others = [name for name in parameters if name != data]
     if not isinstance(drawn, Mapping) or not set(drawn) <= set(others):
         drawn = dict.fromkeys(others[:1], drawn)
     for name in others:
@@ -205,17 +203,6 @@ def _qnode_start(qnode: Any, weights: Any, inputs: Any, X: Any, random: np.rando
     if data is not None and X is None:
         raise TypeError(f"The circuit takes its data as {data}, but none was given. Pass it before y=.")
     return _Start(qnode, (), {**drawn, **({} if data is None else {data: X})})
-
-
-def _data_argument(names: list[str], inputs: Any) -> str | None:
-    if inputs is None or (inputs == AUTO and len(names) == 1):
-        return None
-    if isinstance(inputs, int | np.integer) and -len(names) <= inputs < len(names):
-        return names[inputs]
-    found = [name for name in names if name in (DATA_NAMES if inputs == AUTO else (inputs,))]
-    if len(found) != 1:
-        raise ValueError(f"Cannot tell which of the arguments {names} is the data. Name it with inputs=.")
-    return found[0]
 
 
 def _angles(shape: Any, random: np.random.Generator) -> Array:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import pennylane as qp
 
 from pennylane_qntk.arrays import Array, library_of, to_numpy
 from pennylane_qntk.blas import inner_products
-from pennylane_qntk.circuits.arguments import AUTO, DATA_NAMES, leaves_of
+from pennylane_qntk.circuits.arguments import AUTO, Binder, leaves_of
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.pickling import dumps
 from pennylane_qntk.results.history import History
@@ -200,19 +200,13 @@ def _features(jacobians: Array, samples: int) -> Array:
 
 
 def _data_slot(qnode: Any, inputs: Any) -> tuple[int, str]:
-    parameters = inspect.signature(qnode.func).parameters
-    names: Sequence[str] = list(parameters)
-    if inputs == AUTO:
-        found = [name for name in names if name in DATA_NAMES]
-    else:
-        found = [name for index, name in enumerate(names) if inputs in (name, index, index - len(names))]
-    if len(found) != 1:
-        raise ValueError(
-            f"A kernel needs data, but inputs={inputs!r} picks out none of the arguments {names}. "
-            "Name the data with inputs=."
-        )
-    is_named = parameters[found[0]].kind is inspect.Parameter.KEYWORD_ONLY
-    return sys.maxsize if is_named else names.index(found[0]), found[0]
+    """Return the position and the name of the data argument."""
+    binder = Binder(qnode.func, inputs, needs_data=True)
+    parameters, name = binder.signature.parameters, binder.data_name()
+    if name is None:
+        raise ValueError("A kernel needs data, but the circuit takes no arguments. Give it one for the data.")
+    is_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+    return sys.maxsize if is_keyword else list(parameters).index(name), name
 
 
 def _constants_of(module: Any) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pennylane_qntk.arrays import Array, converter_like, library_of
-from pennylane_qntk.circuits.arguments import Call, Data, Leaf, leaves_of, read_data
+from pennylane_qntk.circuits.arguments import Call, Data, Leaf, leaves_of, promoted, read_data
 from pennylane_qntk.engines.circuit_model import CircuitModel, one_run
 from pennylane_qntk.engines.seam import Binding, Block, Model
 from pennylane_qntk.results.layout import Layout, View
@@ -105,11 +105,9 @@ class Problem:
         return read_data(value, name, like=self.data)
 
     def join(self, first: Data, second: Data) -> Data:
-        if (first.kind == "c") != (second.kind == "c"):
-            raise TypeError(f"One of {first.name} and {second.name} is complex. Give both the same dtype.")
-        return first._replace(
-            rows=np.concatenate([first.rows, second.rows]), type=min(first, second, key=lambda d: d.kind).type
-        )
+        """Return one batch with the samples of both."""
+        first, second = promoted(first, second)
+        return first._replace(rows=np.concatenate([first.rows, second.rows]), row_index=None)
 
     def layout(self, data: Data) -> Layout:
         signature = self.model.signature(self.data, self.weights)

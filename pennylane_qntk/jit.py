@@ -1,29 +1,35 @@
 """How this package compiles with Numba: once per machine, without the GIL, allocating nothing."""
 
-import contextlib
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 from numba.extending import register_jitable
+
+from pennylane_qntk.jit_cache import KernelCache, source_digest
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-# Numba checks only the file of the kernel itself, so its cache would outlive an edit to a callee.
-_SOURCES = ("circuits/functions.py", "engines/lanes.py", "engines/**/*_kernels.py")
-_VERSION = hashlib.sha256(
-    b"".join(path.read_bytes() for name in _SOURCES for path in sorted(Path(__file__).parent.glob(name)))
-).hexdigest()[:12]
+
+class _Kernel(CPUDispatcher):
+    """Compiles even under ``NUMBA_DISABLE_JIT``, because SIMD lanes cannot run as Python."""
+
+    def compile(self, signature: Any) -> Any:
+        with global_compiler_lock:
+            was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+            try:
+                return super().compile(signature)
+            finally:
+                config.DISABLE_JIT = was_disabled
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It is cached beside the package, else in the user's cache."""
-    function.__qualname__ += f"_{_VERSION}"
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-        compiled.enable_caching()
+    compiled = _Kernel(function, targetoptions={"nopython": True, "nogil": True, **_OPTIONS})
+    # The sources are read now: a file that is edited later is not the code that this process compiles.
+    compiled._cache = KernelCache(function, source_digest(function.__module__))
     return compiled
 
 

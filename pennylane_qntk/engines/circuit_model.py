@@ -17,7 +17,8 @@ from pennylane_qntk.engines.choice import Choice
 from pennylane_qntk.engines.distribution import run_on_executor
 from pennylane_qntk.engines.evaluation import Evaluator, Job
 from pennylane_qntk.engines.memory import require
-from pennylane_qntk.engines.seam import from_two_runs
+from pennylane_qntk.engines.sampling.copies import copies_for, separate_noise
+from pennylane_qntk.engines.seam import ShotNoise, from_two_runs
 from pennylane_qntk.engines.session import Ledger, shared_run
 from pennylane_qntk.engines.workers import Progress
 
@@ -60,6 +61,11 @@ class CircuitModel:
     def is_exact(self) -> bool:
         return not self.source.shots and not self._has_shots
 
+    @property
+    def measurement_runs(self) -> int:
+        """One shot shows no variance, so it takes a second run."""
+        return 2 if self.source.shots.total_shots == 1 else 1
+
     def without_progress(self) -> "CircuitModel":
         """Return a model that shares this one's traces, for a caller that shows its own bar."""
         quiet = copy.copy(self)
@@ -77,19 +83,21 @@ class CircuitModel:
     def jacobian(self, data: Data, weights: Array) -> tuple[Array, Array]:
         """Return ``z`` and ``J``, shapes ``(M,)`` and ``(M, V)``."""
         if self._runs_forward(data, weights):
-            columns = self.tangents(data, weights, np.eye(self._variables(data, weights)))
-            return self.outputs(data, weights), np.ascontiguousarray(columns.T)
+            values, units = self.outputs(data, weights), np.eye(self._variables(data, weights))
+            columns = self._evaluate(
+                data, weights, units, outputs=True, beside=values.nbytes, transposes=True
+            )[0]
+            return values, np.ascontiguousarray(columns.reshape(len(units), -1).T)
         outputs, gradients = self._evaluate(data, weights, outputs=True, gradients=True)
         return outputs.ravel(), gradients.reshape(-1, gradients.shape[-1])
 
-    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, Array]:
-        """Return ``z``, ``J``, and `draws` random errors of ``J`` with the covariance of its shot noise."""
-        if self.source.shots.total_shots == 1:
+    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, ShotNoise]:
+        """Return ``z``, ``J``, and `draws` draws of their shot noise."""
+        if self.measurement_runs > 1:
             return from_two_runs(self, data, weights)
-        outputs, gradients = self._evaluate(data, weights, outputs=True, gradients=True, copies=1 + draws)
-        gradients = gradients.reshape(1 + draws, -1, gradients.shape[-1])
-        gradients[1:] -= gradients[0]
-        return outputs[0].ravel(), gradients[0].copy(), gradients[1:]
+        copies = copies_for(draws)
+        outputs, gradients = self._evaluate(data, weights, outputs=True, gradients=True, copies=copies)
+        return separate_noise(outputs.reshape(copies, -1), gradients.reshape(copies, -1, gradients.shape[-1]))
 
     def require_budget(self, needs: Sequence[tuple[Data, int, int]], weights: Array) -> None:
         """Refuse a run that would exceed its budget. A need is (data, order of derivative, times)."""
@@ -193,7 +201,10 @@ class CircuitModel:
         outputs: bool = False,
         gradients: bool = False,
         copies: int = 1,
+        beside: int = 0,
+        transposes: bool = False,
     ) -> tuple[Array, Array]:
+        """The caller holds `beside` bytes already. If it `transposes`, it wants the directions last."""
         samples, width, variables = (
             len(data.rows),
             self.signature(data, weights).width,
@@ -205,12 +216,16 @@ class CircuitModel:
             directions = np.ascontiguousarray(directions[:, None] if directions.ndim == 2 else directions)
         if cotangents is not None:
             cotangents = np.ascontiguousarray(cotangents).reshape(samples, width)
-        size = 8 * count * samples * (outputs * width + passes * variables)
+        sample_bytes = 8 * count * (outputs * width + passes * variables)
+        size = beside + samples * sample_bytes
         if size > self.max_memory:
             what = f"A result for {samples} samples, {width} outputs and {variables} weights"
             require(size, self.max_memory, what, "Pass fewer samples")
+        shape = (samples, outputs * 1, width)
+        # Writing across the directions is slower than transposing later, but needs no second copy.
+        is_across = transposes and 2 * size > self.max_memory
         results = (
-            np.empty((count, samples, outputs * 1, width)),
+            np.moveaxis(np.empty((*shape, count)), -1, 0) if is_across else np.empty((count, *shape)),
             np.empty((count, samples, passes, variables)),
         )
         rows = np.ascontiguousarray(weights if weights.ndim == 2 else weights[None])
@@ -226,7 +241,8 @@ class CircuitModel:
         if not count:
             return results
         with Progress(count * samples, self.progress) as progress:
-            for evaluator, chosen in self.groups(data, weights, gradients + (directions is not None)):
+            groups = self.groups(data, weights, gradients + (directions is not None))
+            for evaluator, chosen in _at_most(groups, max(1, self.max_memory // 4 // max(sample_bytes, 1))):
                 part = job if chosen is _ALL else job.part(_ALL, chosen)
                 try:
                     if self.choice.session.options.executor is None:
@@ -241,6 +257,15 @@ class CircuitModel:
                     if own is not None:
                         whole[:, chosen] = own
         return results
+
+
+def _at_most(groups: Iterator[Group], samples: int) -> Iterator[Group]:
+    """Cut the groups of chosen samples, since the results of each are copied."""
+    for evaluator, chosen in groups:
+        if isinstance(chosen, slice):
+            yield evaluator, chosen
+        else:
+            yield from ((evaluator, chosen[k : k + samples]) for k in range(0, len(chosen), samples))
 
 
 def one_run(model: object) -> AbstractContextManager[Ledger]:

@@ -15,7 +15,7 @@ from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.engines.circuit_model import NotFiniteError
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.seam import from_two_runs
+from pennylane_qntk.engines.seam import ShotNoise, from_two_runs
 from pennylane_qntk.engines.session import job_has_failed
 from pennylane_qntk.engines.workers import Progress
 from pennylane_qntk.nn.derivatives import VMAP_FAILURES, Looped, Vectorised, checked_for_slopes
@@ -107,7 +107,11 @@ class ModuleModel:
         outputs, gradients = self._differentiate(data, weights, None, None)
         return outputs.ravel(), gradients.reshape(-1, len(weights))
 
-    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, Array]:
+    @property
+    def measurement_runs(self) -> int:
+        return 1 if self.is_exact else 2
+
+    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, ShotNoise]:
         return from_two_runs(self, data, weights)  # torch carries no counts
 
     def require_budget(self, needs: Sequence[tuple[Data, int, int]], weights: Array) -> None:

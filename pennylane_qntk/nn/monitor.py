@@ -16,8 +16,8 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.nn.module_model import ModuleModels
 from pennylane_qntk.results.history import History, Record
 from pennylane_qntk.results.layout import Layout, View
+from pennylane_qntk.results.measurement import measure
 from pennylane_qntk.theory.descent import Descent
-from pennylane_qntk.theory.shot_noise import kernel_bias
 from pennylane_qntk.theory.spectrum import Spectrum
 
 
@@ -128,11 +128,8 @@ class KernelMonitor:
         """Record the present step, due or not, and return its scalars."""
         model, call = self._models([self._x], {}, evaluation=True)
         with _same_shots_afterwards(model.function.layers.values()):
-            if model.is_exact:
-                outputs, jacobian, bias = *model.jacobian(call.data, call.weights), None
-            else:
-                outputs, jacobian, draws = model.noisy_jacobian(call.data, call.weights, 1)
-                bias = kernel_bias(draws, len(call.data.rows))
+            measured = measure(model, call.data, call.weights)
+        outputs, jacobian, bias = measured.outputs, measured.jacobian, measured.kernel_bias()
         if jacobian.shape[1] > len(jacobian):  # a square factor holds the same kernel in less memory
             with quiet_blas(jacobian.size * len(jacobian)):
                 jacobian = np.transpose(np.linalg.qr(jacobian.T, mode="r"))

@@ -91,8 +91,7 @@ class History:
         return self._convert(np.array(found))
 
     def _kernel(self, record: Record) -> Array:
-        kernel = self._layout.kernel(record.jacobian, record.jacobian)
-        return kernel if record.bias is None else self._layout.remove_bias(kernel, record.bias)
+        return self._layout.unbiased_kernel(record.jacobian, record.bias)
 
     def _record(self, step: int) -> Record:
         last = self.records[-1].step

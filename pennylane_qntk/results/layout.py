@@ -37,6 +37,11 @@ class Layout(NamedTuple):
             return doubled_kernel(self.jacobian(left), self.jacobian(right))
         return inner_products(left, right)
 
+    def unbiased_kernel(self, jacobian: Array, bias: Array | None) -> Array:
+        """Return the kernel of a Jacobian with itself, less any `bias` as in `remove_bias`."""
+        kernel = self.kernel(jacobian, jacobian)
+        return kernel if bias is None else self.remove_bias(kernel, bias)
+
     def remove_bias(self, kernel: Array, bias: Array) -> Array:
         """Subtract each sample's block of `bias`, given for the real rows, from `kernel` in place."""
         rows = np.arange(math.prod(self.shape)).reshape(len(bias), -1)

@@ -6,14 +6,13 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import quiet_blas
 
 
-def kernel_bias(draws: Array, samples: int) -> Array:
-    """Return by how much ``J J^T`` overestimates each sample's diagonal block, shape ``(N, d, d)``.
+def sample_covariances(errors: Array, shares: Array, samples: int) -> Array:
+    """Return ``sum_r shares[r] E_r E_r^T`` within each sample, shape ``(N, d, d)``.
 
-    `draws`, shape ``(R, M, P)``, are random errors with the covariance of the Jacobian's own. Each sample has
-    shots of its own, so no other entry is biased.
+    `errors` holds the ``E_r``, shape ``(R, M, P)``.
     """
-    blocks = draws.reshape(len(draws), samples, draws.shape[1] // samples, draws.shape[2])
-    return np.einsum("rnap,rnbp->nab", blocks, blocks) / len(draws)
+    blocks = errors.reshape(len(errors), samples, errors.shape[1] // samples, errors.shape[2])
+    return np.einsum("r,rnap,rnbp->nab", shares, blocks, blocks)
 
 
 def noise_floor(draws: Array) -> float:

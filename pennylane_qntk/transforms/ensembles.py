@@ -220,10 +220,9 @@ class Ensemble:
         return Moments(*map(self._converted, sums.result()))
 
     def _kernels(self, weights: Array, is_whole: bool) -> Array:
-        jacobians, bias = self._batches.jacobians_and_bias(self._data, weights)
         if not is_whole:
-            squares = np.vecdot(jacobians, jacobians)
-            return squares if bias is None else squares - np.einsum("snaa->sna", bias).reshape(squares.shape)
+            return self._batches.kernel_diagonals(self._data, weights)
+        jacobians, bias = self._batches.jacobians_and_bias(self._data, weights)
         kernels = stacked_products(jacobians, jacobians)
         for kernel, own in () if bias is None else zip(kernels, bias, strict=True):
             self._layout.remove_bias(kernel, own)

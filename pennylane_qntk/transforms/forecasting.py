@@ -6,17 +6,17 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, one_of
 from pennylane_qntk.engines.memory import require
+from pennylane_qntk.engines.sampling.copies import copies_for
+from pennylane_qntk.results import measurement
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.forecast_inputs import ForecastInputs, has_closed_form
 from pennylane_qntk.results.layout import View
 from pennylane_qntk.results.losses import read_targets
-from pennylane_qntk.theory.shot_noise import noise_floor
 from pennylane_qntk.theory.spectrum import factoring_entries
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.recipe import Recipe
 
-_FLOOR_DRAWS = 16
 # Outputs, targets, residuals and their passing copies.
 _VECTORS = 8
 THEORIES = ("frozen", "dqntk", "hessian")
@@ -120,8 +120,8 @@ def forecast(
 
 def measure(problem: Problem) -> tuple[Array, Array, float | None]:
     """Return the outputs, the Jacobian, and the singular value that its shot noise can reach."""
-    outputs, jacobian, draws = problem.estimate(problem.data, _FLOOR_DRAWS)
-    return outputs, jacobian, None if draws is None else noise_floor(draws)
+    measured = measurement.measure(problem.model, problem.data, problem.weights)
+    return measured.outputs, measured.jacobian, measured.noise_floor()
 
 
 def _require_room(theory: str, is_stepped: bool, view: View, problem: Problem) -> None:
@@ -134,7 +134,7 @@ def _require_room(theory: str, is_stepped: bool, view: View, problem: Problem) -
         "dqntk": 2 * modes * rows * weights,
         "hessian": 5 * weights**2 + 2 * rows * weights,
     }
-    noise = 0 if problem.model.is_exact else (1 + _FLOOR_DRAWS) * training_rows * weights
+    noise = 0 if problem.model.is_exact else copies_for(measurement.NOISE_DRAWS) * training_rows * weights
     entries = kept + max(noise, factoring_entries(training_rows, weights) + further[theory])
     what = f'A forecast with theory="{theory}" for {rows} outputs and {weights} weights'
     require(8 * entries, problem.model.max_memory, what, "Pass fewer samples")

@@ -10,37 +10,43 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.layout import Layout
+from pennylane_qntk.results.measurement import Measurement, measure
 from pennylane_qntk.theory.estimates import Estimate
-from pennylane_qntk.theory.shot_noise import kernel_bias
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.groups import Rates, check_split, split_columns
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.tapes import tape_transform
 
-_BIAS_DRAWS, _ERROR_DRAWS = 16, 128
+# An error bar is itself a result, which this many draws give to 6%.
+_ERROR_DRAWS = 128
 
 
 def _jacobian(problem: Problem, *, errors: bool = False) -> Any:
     layout = problem.layout(problem.data)
     problem.require_budget((problem.data, 1, 1))
     if errors:
-        jacobian, draws = _with_errors(problem, problem.data)
-        spread = np.sqrt(np.mean(draws**2, axis=0))
+        measured = _with_errors(problem, problem.data)
+        jacobian, spread = measured.jacobian, np.sqrt(np.mean(_draws(measured) ** 2, axis=0))
         return Estimate(*(problem.convert(layout.jacobian(part)) for part in (jacobian, spread)))
     if problem.tracks_gradients():
         return layout.jacobian(problem.linked_jacobian(problem.data))
     return problem.convert(layout.jacobian(problem.jacobian(problem.data)[1]))
 
 
-def _with_errors(problem: Problem, data: Data) -> tuple[Array, Array]:
+def _with_errors(problem: Problem, data: Data) -> Measurement:
     if problem.engine == "torch" and not problem.model.is_exact:
         raise ValueError(
             "errors=True takes a QNode, not a module with shots. Repeat the call to see its spread."
         )
-    _, jacobian, draws = problem.estimate(data, _ERROR_DRAWS)
-    if draws is not None and len(draws) == 1:
+    if problem.model.measurement_runs > 1:
         raise ValueError("errors=True cannot estimate a spread from shots=1. Use more shots.")
-    return jacobian, np.zeros((1, *jacobian.shape)) if draws is None else draws
+    return measure(problem.model, data, problem.weights, _ERROR_DRAWS)
+
+
+def _draws(measured: Measurement) -> Array:
+    return (
+        np.zeros((1, *measured.jacobian.shape)) if measured.noise is None else measured.noise.jacobian_draws
+    )
 
 
 @tape_transform(_jacobian)
@@ -98,31 +104,20 @@ def _plain_kernel(
 ) -> Callable[[Any], Any]:
     """Return the kernel as a function of the columns that it sums."""
     problem.require_budget(*[(data, 1, 1) for data in batches])
-    found: list[tuple[Array, Array | None]]
     if errors:
-        found = [_with_errors(problem, data) for data in batches]
+        measurements = [_with_errors(problem, data) for data in batches]
     elif len(batches) == 1:
-        found = [problem.estimate(problem.data, _BIAS_DRAWS)[1:]]
+        measurements = [measure(problem.model, problem.data, problem.weights)]
     else:  # two batches have independent shots, and so no bias
-        found = [(problem.jacobian(data)[1], None) for data in batches]
+        measurements = [Measurement(*problem.jacobian(data), None, len(data.rows)) for data in batches]
 
     def kernel(chosen: Any) -> Any:
-        def columns(array: Any) -> Any:
-            return (
-                array
-                if array is None
-                else array[..., chosen]
-                if scales is None
-                else (array * scales)[..., chosen]
-            )
-
-        parts = [(columns(jacobian), columns(draws)) for jacobian, draws in found]
-        (left, left_draws), (right, right_draws) = parts[0], parts[-1]
-        value = layout.kernel(left, right)
-        if left_draws is not None and len(batches) == 1:
-            layout.remove_bias(value, kernel_bias(left_draws, layout.shape[0]))
+        parts = [measured.of_columns(chosen, scales) for measured in measurements]
+        left, right = parts[0].jacobian, parts[-1].jacobian
+        value = parts[0].kernel(layout) if len(parts) == 1 else layout.kernel(left, right)
         if not errors:
             return problem.convert(value)
+        left_draws, right_draws = _draws(parts[0]), _draws(parts[-1])
         pairs = zip(left_draws, right_draws, strict=True)
         squares = sum(
             abs(layout.kernel(one, right) + layout.kernel(left, other)) ** 2 for one, other in pairs

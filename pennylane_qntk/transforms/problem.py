@@ -124,7 +124,8 @@ class Problem:
         """Return the outputs, the Jacobian, and draws of its shot noise if it has any."""
         if self.model.is_exact:
             return (*self.jacobian(data), None)
-        return self.model.noisy_jacobian(data, self.weights, draws)
+        outputs, jacobian, noise = self.model.noisy_jacobian(data, self.weights, draws)
+        return outputs, jacobian, noise.jacobian_draws
 
     def require_budget(self, *needs: tuple[Data | None, int, int]) -> None:
         """Refuse a run before its first job. A need is (data or None, order of derivative, times)."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.circuits.program import Signature
-from pennylane_qntk.engines.seam import Model
+from pennylane_qntk.engines.seam import Model, ShotNoise
 
 
 class RescaledModel:
@@ -21,6 +21,10 @@ class RescaledModel:
     @property
     def is_exact(self) -> bool:
         return self._model.is_exact
+
+    @property
+    def measurement_runs(self) -> int:
+        return self._model.measurement_runs
 
     def without_progress(self) -> "RescaledModel":
         return RescaledModel(self._model.without_progress(), self._start, self._scales)
@@ -39,9 +43,9 @@ class RescaledModel:
         outputs, jacobian = self._model.jacobian(data, self.original(weights))
         return outputs, self._scaled(jacobian)
 
-    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, Array]:
-        outputs, jacobian, errors = self._model.noisy_jacobian(data, self.original(weights), draws)
-        return outputs, self._scaled(jacobian), self._scaled(errors)
+    def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, ShotNoise]:
+        outputs, jacobian, noise = self._model.noisy_jacobian(data, self.original(weights), draws)
+        return outputs, self._scaled(jacobian), noise._replace(jacobian=self._scaled(noise.jacobian))
 
     def require_budget(self, needs: Sequence[tuple[Data, int, int]], weights: Array) -> None:
         self._model.require_budget(needs, self.original(weights))

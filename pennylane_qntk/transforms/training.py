@@ -13,14 +13,13 @@ from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.workers import Progress
 from pennylane_qntk.results.history import History, Record
 from pennylane_qntk.results.losses import objective_of, read_targets
+from pennylane_qntk.results.measurement import measure
 from pennylane_qntk.theory.losses import Objective
 from pennylane_qntk.theory.sgd import UpdateRule
-from pennylane_qntk.theory.shot_noise import kernel_bias
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.recipe import Recipe
 
-_BIAS_DRAWS = 8
 _BLOW_UP = 1e12
 # A bounded output cannot blow up: the loss jumps about instead. So many bad steps in a window mean that.
 _BAD_STEPS, _WINDOW = 15, 60
@@ -199,12 +198,9 @@ class _Run:
     def _measure(self, step: int, weights: Array, due: bool) -> tuple[Any, Array]:
         """Return the state, which is complete if `due`, and the gradient."""
         if due or self._jacobian_is_free:
-            if self._model.is_exact:
-                outputs, jacobian, bias = *self._model.jacobian(self._data, weights), None
-            else:
-                outputs, jacobian, draws = self._model.noisy_jacobian(self._data, weights, _BIAS_DRAWS)
-                bias = kernel_bias(draws, self._samples)
-            state = Record(step, weights, outputs, jacobian, None, bias)
+            measured = measure(self._model, self._data, weights)
+            outputs, jacobian = measured.outputs, measured.jacobian
+            state = Record(step, weights, outputs, jacobian, None, measured.kernel_bias())
             # Not BLAS, whose threads would spin on the cores that the next step needs.
             gradient = np.einsum("a,ap->p", self._objective.gradient(outputs), jacobian)
             return self._complete(state) if due else state, gradient

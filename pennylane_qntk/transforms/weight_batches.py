@@ -10,15 +10,15 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import quiet_blas
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.circuit_model import CircuitModel, NotFiniteError, one_run
+from pennylane_qntk.engines.sampling.copies import copies_for
 from pennylane_qntk.engines.workers import Progress
-from pennylane_qntk.theory.shot_noise import kernel_bias
+from pennylane_qntk.results import measurement
 from pennylane_qntk.transforms.problem import Problem
 
 # Larger chunks fall out of the cache.
 _CHUNK_BYTES = 1 << 24
 # A module takes one weight vector at a time, so its chunks only pace the progress bar.
 _LOOPED_CHUNK = 16
-_BIAS_DRAWS = 8
 
 
 class WeightBatches:
@@ -35,7 +35,7 @@ class WeightBatches:
 
     def chunks(self, weights: Array, data: Data, extra: int = 0) -> Iterator[Array]:
         """Cut `weights` so that Jacobians on `data`, and `extra` numbers for each vector, fit in memory."""
-        copies = 2 if self._model.is_exact else 4 + _BIAS_DRAWS
+        copies = 2 if self._model.is_exact else 3 + copies_for(measurement.NOISE_DRAWS)
         numbers = extra + data.rows.size + copies * len(data.rows) * self._width * weights.shape[1]
         step = max(1, min(_CHUNK_BYTES, self._model.max_memory // 4) // (8 * numbers))
         step = step if self._is_circuit else min(step, _LOOPED_CHUNK)
@@ -59,12 +59,18 @@ class WeightBatches:
         if self._model.is_exact:
             return self.jacobians(data, weights)[1], None
 
-        def measure(data: Data, weights: Array) -> tuple[Array, Array]:
-            _, jacobian, errors = self._model.noisy_jacobian(data, weights, _BIAS_DRAWS)
-            return jacobian, kernel_bias(errors, len(data.rows))
+        def measure(data: Data, weights: Array) -> tuple[Array, Array | None]:
+            measured = measurement.measure(self._model, data, weights)
+            return measured.jacobian, measured.kernel_bias()
 
         jacobians, bias = self._run(measure, data, weights)
         return jacobians, bias
+
+    def kernel_diagonals(self, data: Data, weights: Array) -> Array:
+        """Return the unbiased diagonal of ``J J^T``, shape ``(S, M)``."""
+        return self._run(
+            lambda *point: (measurement.measure(self._model, *point).kernel_diagonal(),), data, weights
+        )[0]
 
     def slopes(self, data: Data, weights: Array, directions: Array) -> Array:
         """Return ``H_a[v]``, shape ``(S, M, D, P)``, for `directions` of shape ``(S, D, P)``."""

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array, vstack
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.engines.sampling.bases import Basis, Lookup, Parity
+from pennylane_qntk.engines.sampling.copies import standard_noise
 from pennylane_qntk.engines.sampling.sampler import Counts, all_bits, to_indices
 
 # Up to this many measured qubits, every bit string is calibrated. Beyond it, errors count as independent.
@@ -21,7 +22,7 @@ def calibration_patterns(qubits: int) -> Array:
 
 
 def jittered(counts: Counts, copies: int, random: np.random.Generator) -> Any:
-    """Return the frequencies, and below them ``copies - 1`` Gaussian draws about them.
+    """Return the frequencies, and below them ``copies - 1`` Gaussian draws about them; see `copies`.
 
     The draws' covariance is the unbiased estimate of the frequencies' own, ``(diag f - f f^T) / (shots -
     1)``.
@@ -32,9 +33,8 @@ def jittered(counts: Counts, copies: int, random: np.random.Generator) -> Any:
     if counts.shots < 2:
         raise ValueError("Shot noise cannot be estimated from shots=1. Use at least two shots.")
     starts, lengths, shares = frequencies.indptr[:-1], np.diff(frequencies.indptr), frequencies.data
-    noise = random.standard_normal((copies, len(shares))) * np.sqrt(shares / (counts.shots - 1))
+    noise = standard_noise(copies, len(shares), random) * np.sqrt(shares / (counts.shots - 1))
     noise -= shares * np.repeat(np.add.reduceat(noise, starts, axis=1), lengths, axis=1)
-    noise[0] = 0
     offsets = np.concatenate([[0], np.cumsum(np.tile(lengths, copies))])
     shape = (copies * len(lengths), frequencies.shape[1])
     return csr_array(((shares + noise).ravel(), np.tile(frequencies.indices, copies), offsets), shape=shape)

@@ -38,5 +38,5 @@ def error_of_one_shot(model: CircuitModel, data: Data, weights: Array) -> float:
     pilot = CircuitModel(model.source, model.call, choice, model.max_memory, False)
     # The largest inputs usually give the largest angle derivatives.
     chosen = np.argsort(np.linalg.norm(data.rows, axis=1))[-_SAMPLES:]
-    draws = pilot.noisy_jacobian(data._replace(rows=data.rows[chosen]), weights, _DRAWS)[2]
+    draws = pilot.noisy_jacobian(data._replace(rows=data.rows[chosen]), weights, _DRAWS)[2].jacobian_draws
     return float(np.sqrt(np.mean(draws**2, axis=0).max() * _SHOTS))

@@ -1,0 +1,1 @@
+"""Everyday array code inside circuits, compared with the plain QNode. See ``python -m tests.habits -h``."""

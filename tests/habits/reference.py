@@ -115,7 +115,7 @@ def _slopes(script, function, weights, values, step_factor):
 
 
 def _by_differences(function, weights, is_double, step_factor):
-    step, roughness = (2.0**-11 * step_factor, 1e-8) if is_double else (2.0**-8 * step_factor, 1e-4)
+    step, roughness = (2.0**-13 * step_factor, 1e-8) if is_double else (2.0**-8 * step_factor, 1e-4)
     centre = weights.astype(float)
     values = np.array(function(centre.copy()), dtype=float)
     columns = []

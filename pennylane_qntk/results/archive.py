@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from pennylane_qntk.results.structure import Place
 
 FORMAT, VERSION = "pennylane-qntk", 1
 _HEADER = "header.json"
+_CHUNK_BYTES = 1 << 20
 
 
 def write(path: Path, kind: str, content: Any) -> None:
@@ -116,6 +118,20 @@ def _decoded(value: Any, archive: zipfile.ZipFile) -> Any:
         case "namedtuple", [name, fields, items]:
             return collections.namedtuple(name, fields, rename=True)(*items)
         case "array", number:
-            with archive.open(f"{number}.npy") as member:
-                return np.lib.format.read_array(member, allow_pickle=False)
+            return _read_array(archive, f"{number}.npy")
     raise ValueError(f"unknown entry {kind!r}")
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
+    """Read an array after counting its bytes, since NumPy allocates whatever shape a header claims."""
+    npy = np.lib.format
+    with archive.open(name) as member:
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        )
+        shape, _, dtype = read_header(member)
+        size = sum(map(len, iter(lambda: member.read(_CHUNK_BYTES), b"")))
+    if not dtype.hasobject and size != math.prod(shape) * max(dtype.itemsize, 1):
+        raise ValueError(f"{name} claims the shape {shape} of {dtype}, but holds {size} bytes")
+    with archive.open(name) as member:
+        return npy.read_array(member, allow_pickle=False)

@@ -109,6 +109,10 @@ def test_results_reach_torch_in_double_precision_from_any_layout():
 
 @pytest.mark.parametrize(("x64", "library"), [(True, "jax"), (False, "numpy")])
 def test_results_for_jax_keep_their_digits(x64, library):
-    with jax.experimental.enable_x64(x64):
+    previous = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", x64)
+    try:
         result = converter_like(jnp.ones(1))(np.array([0.1]))
         assert (library_of(result), result.tolist()) == (library, [0.1])
+    finally:
+        jax.config.update("jax_enable_x64", previous)

@@ -74,8 +74,7 @@ def _figures_render():
 
 @pytest.fixture(params=["numpy", "torch", "jax"])
 def weights(request):
-    with jax.experimental.enable_x64():
-        yield {"numpy": np.array, "torch": torch.tensor, "jax": jax.numpy.array}[request.param](START)
+    return {"numpy": np.array, "torch": torch.tensor, "jax": jax.numpy.array}[request.param](START)
 
 
 def test_loss_shows_the_run_and_its_forecast(weights):

@@ -2,27 +2,17 @@
 
 import contextlib
 import functools
-import os
-import threading
 from collections.abc import Iterator
 
 from threadpoolctl import ThreadpoolController
 
 from pennylane_qntk.arrays import Array
+from pennylane_qntk.forks import fork_safe_lock
 
 # BLAS leaves smaller products on one thread anyway; larger ones repay the spinning that follows.
 _LIMITED_MULTIPLICATIONS = range(50_000, 2_000_000_000)
 
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_lock = fork_safe_lock()
 
 
 @functools.cache

@@ -8,9 +8,12 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import register_jitable
 
+from pennylane_qntk.forks import delay_forks_while_held
 from pennylane_qntk.jit_cache import KernelCache, source_digest
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+delay_forks_while_held(global_compiler_lock)
 
 
 class _Kernel(CPUDispatcher):

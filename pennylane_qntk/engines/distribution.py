@@ -24,6 +24,9 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.pickling import dumps
 from pennylane_qntk.engines.session import Session
 from pennylane_qntk.engines.workers import Progress
+from pennylane_qntk.fallbacks import fall_back, user_line
+
+_QISKIT_DEVICE_MODULES = ("pennylane_qiskit.", "pennylane_qntk.engines.qiskit.")
 
 
 def run_on_executor(
@@ -35,6 +38,12 @@ def run_on_executor(
             "executor= spreads local simulations. A remote backend batches its own jobs: leave it out."
         )
     executor: Any = options.executor
+    if _forks(executor) and _uses_qiskit(source.device):
+        reason = "the executor forks its workers, and Qiskit and Aer hang after a fork"
+        fall_back("The samples run in this process", reason, user_line()).warn(
+            'Use ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")).'
+        )
+        return evaluator.run(job, max_memory, progress)
     executor = executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
     program = dataclasses.replace(evaluator.program, engines={})
     device = source._replace(build=None, transforms=qp.CompilePipeline()) if choice.uses_shifts else None  # type: ignore[arg-type]
@@ -66,6 +75,16 @@ def run_on_executor(
     finally:
         for future in futures:
             future.cancel()
+
+
+def _forks(executor: Any) -> bool:
+    context = getattr(executor, "_mp_context", None)  # a process pool has no public name for it
+    return context is not None and context.get_start_method() == "fork"
+
+
+def _uses_qiskit(device: Any) -> bool:
+    classes = type(getattr(device, "target_device", device)).__mro__
+    return any(kind.__module__.startswith(_QISKIT_DEVICE_MODULES) for kind in classes)
 
 
 @functools.lru_cache(4)

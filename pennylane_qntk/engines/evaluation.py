@@ -15,9 +15,11 @@ from pennylane_qntk.engines.tiles import DUAL, LANES, PLAIN, allocate, by_sample
 from pennylane_qntk.engines.workers import CORES, Progress, run_all
 
 _NONE = np.empty((1, 1, 0))
-# A task's nodes stay in cache, and it is short enough for the progress bar and for interrupts.
+# A task's nodes stay in cache, and it is short enough for the progress bar.
 _TASK_BYTES = 1 << 19
 _TASK_SECONDS = 0.1
+# From here on a task could delay Ctrl-C, since its estimate may be several times too low.
+_LONG_TASK_SECONDS = 0.05
 _DEVICE_TASK_SECONDS = 2.0
 _CHUNK_SECONDS, _FEWEST_CHUNKS = 0.5, 16
 _PASS_BYTES = 1 << 24
@@ -77,6 +79,7 @@ class _Split(NamedTuple):
     threads: int
     directions: int
     samples: int
+    is_long: bool = False
 
 
 class Evaluator:
@@ -135,7 +138,7 @@ class Evaluator:
         if key != last_key:
             split = self._split(*key)
             self._last_split = key, split
-        if split.directions >= directions and split.samples >= samples:
+        if split.directions >= directions and split.samples >= samples and not split.is_long:
             self._run(job, request)
             return progress.advance(directions * samples)
 
@@ -152,7 +155,7 @@ class Evaluator:
         tasks = [
             (d, s) for s in range(0, samples, split.samples) for d in range(0, directions, split.directions)
         ]
-        run_all(work, tasks, split.threads, progress)
+        run_all(work, tasks, split.threads, progress, split.is_long)
 
     def _run_spread(self, job: Job, max_memory: int, progress: Progress, cores: int) -> None:
         for start in range(0, len(job.data), _SPREAD_SAMPLES):
@@ -178,7 +181,8 @@ class Evaluator:
         size = min(_TASK_BYTES / self._bytes(request), _TASK_SECONDS / (cost.seconds * LANES))
         tasks = threads * math.ceil(directions * tiles / max(1, int(size)) / threads)
         size = math.ceil(directions * tiles / tasks)
-        return _Split(threads, max(1, size // tiles), min(size, tiles) * LANES)
+        is_long = size * LANES * cost.seconds > _LONG_TASK_SECONDS
+        return _Split(threads, max(1, size // tiles), min(size, tiles) * LANES, is_long)
 
     def _require_room(self, cost: Cost, max_memory: int) -> None:
         fix = "Use fewer qubits, or local observables and less depth so that each one's light cone is narrow"

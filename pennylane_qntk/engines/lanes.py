@@ -215,6 +215,24 @@ def trade_lanes(a: Any, b: Any, bit: int) -> tuple[Any, Any]:
 
 # pi/2 as a sum of two doubles. With a fused multiply-add that reduces angles up to 1e15 to full accuracy.
 _QUARTER_TURN = (math.pi / 2, 6.123233995736766e-17)
+_LARGEST_REDUCED = 1e14
+
+
+def _redo_large_angles(builder: Any, angles: Any, result: Number) -> Number:
+    """Take the lanes of ``exp(i angles)`` that are too large for `_QUARTER_TURN` from the C library."""
+    if isinstance(builder, _NoCode):
+        return result
+    limit = ir.Constant(_VECTOR, [_LARGEST_REDUCED] * LANES)
+    is_large, no_lanes = (
+        builder.fcmp_ordered(">", _call(builder, "fabs", angles), limit),
+        ir.IntType(LANES)(0),
+    )
+    slots = {part: cgutils.alloca_once_value(builder, vector) for part, vector in result.items()}
+    any_large = builder.icmp_unsigned("!=", builder.bitcast(is_large, no_lanes.type), no_lanes)
+    with builder.if_then(any_large, likely=False):
+        for part, name in (((0, 0), "cos"), ((1, 0), "sin")):
+            builder.store(builder.select(is_large, _call(builder, name, angles), result[part]), slots[part])
+    return {part: builder.load(slot) for part, slot in slots.items()}
 
 
 @_operation
@@ -247,6 +265,7 @@ def exp_i(builder: Any, angle: Number) -> Number:
         (1, 0): builder.fmul(turns, builder.fsub(constant(2.0), size)),
     }
     result = multiply_add(builder, quadrant, {(0, 0): series[0], (1, 0): series[1]}, {})
+    result = _redo_large_angles(builder, angle[0, 0], result)
     return multiply_add(builder, result, {(1, 1): angle[0, 1]}, result) if (0, 1) in angle else result
 
 
@@ -336,6 +355,17 @@ def is_zero(_: Any, number: Any) -> Any:
         return builder.icmp_unsigned("==", found, mask)
 
     return types.boolean(number), emit
+
+
+@intrinsic
+def is_set(_: Any, flag: Any) -> Any:
+    """Whether the byte ``flag[0]``, which another thread writes, is not zero. Loops read it anew."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        byte = builder.load_atomic(context.make_array(flag)(context, builder, values[0]).data, "monotonic", 1)
+        return builder.icmp_unsigned("!=", byte, byte.type(0))
+
+    return types.boolean(flag), emit
 
 
 @intrinsic

@@ -4,6 +4,8 @@ import functools
 
 import psutil
 
+from pennylane_qntk.engines.cgroups import allowed_bytes
+
 
 class TooLarge(MemoryError, ValueError):
     """The job needs more memory than `max_memory` allows."""
@@ -11,8 +13,8 @@ class TooLarge(MemoryError, ValueError):
 
 @functools.cache
 def default_limit() -> int:
-    """Half of the machine's memory."""
-    return int(psutil.virtual_memory().total // 2)
+    """Half of the machine's memory, or of what its container or scheduler allows if that is less."""
+    return int(min(psutil.virtual_memory().total, allowed_bytes()) // 2)
 
 
 def require(needed: int, limit: int, what: str, fix: str) -> None:

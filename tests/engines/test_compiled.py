@@ -48,9 +48,51 @@ def test_sine_and_cosine_hold_for_any_angle():
 
     rng = np.random.default_rng(0)
     angles = np.concatenate(
-        [rng.normal(size=3000) * 10 ** rng.uniform(-8, 12, 3000), np.arange(-40, 40) * np.pi / 4]
+        [
+            rng.normal(size=3000) * 10 ** rng.uniform(-8, 20, 3000),
+            rng.normal(size=1000) * 10 ** rng.uniform(-300, 300, 1000),
+            np.arange(-40, 40) * np.pi / 4,
+            np.finfo(float).max * np.array([1, -1]),
+        ]
     )
     assert_close(pq.jacobian(circuit)(angles, np.zeros(1))[:, 0], -np.sin(angles), 2e-15)
+
+
+@pytest.mark.parametrize("device", ["default.qubit", "default.mixed"])
+@pytest.mark.parametrize("angle", [3e14, 1.7e18, -1e100, 1.7e308])
+@pytest.mark.parametrize("gate", [qp.RZ, qp.CRX, qp.IsingZZ, qp.IsingXY, qp.ControlledPhaseShift])
+def test_huge_fixed_and_trained_angles_match_the_device(gate, angle, device):
+    @qp.qnode(qp.device(device), diff_method="backprop")
+    def circuit(w):
+        for varied in (angle, w[0]):
+            qp.Rot(0.3, 0.7, 1.1, 0)
+            qp.RY(0.9, 1)
+            gate(varied, range(gate.num_wires))
+        return qp.expval(qp.X(0) @ qp.Z(1) + qp.Y(1))
+
+    w = qp.numpy.array([angle])
+    assert_close(pq.jacobian(circuit)(w)[0], qp.grad(circuit)(w))
+
+
+def test_second_derivatives_hold_for_huge_angles():
+    circuit = qp.QNode(lambda w: (qp.RY(w[0], 0), qp.expval(qp.Z(0)))[1], qp.device("qntk.qubit"))
+    assert_close(qp.jacobian(qp.grad(circuit))(qp.numpy.array([1.7e18])), [[-np.cos(1.7e18)]])
+
+
+@pytest.mark.parametrize("scale", [1e-100, 1e-17, 1e-9, 1e100])
+@pytest.mark.parametrize("device", ["default.qubit", "default.mixed"])
+@pytest.mark.parametrize(
+    "observable",
+    [
+        lambda scale: scale * qp.Z(0) + scale * (qp.X(0) @ qp.Z(1)),
+        lambda scale: qp.Hamiltonian([scale, scale], [qp.Z(0), qp.X(0) @ qp.Z(1)]),
+        lambda scale: qp.Hermitian(scale * qp.matrix(qp.Z(0) + qp.X(0) @ qp.Z(1)), [0, 1]),
+        lambda scale: qp.Hermitian(scale * qp.matrix(qp.Z(0) + qp.X(0)), 0),
+    ],
+)
+def test_no_observable_is_too_small_or_too_large(observable, device, scale):
+    circuit = qp.QNode(lambda w: (qp.RY(w[0], 0), qp.expval(observable(scale)))[1], qp.device(device))
+    assert_close(pq.jacobian(circuit)(np.array([0.4])) / scale, [[np.cos(0.4) - np.sin(0.4)]])
 
 
 def test_kernels_run_when_no_folder_is_writable(tmp_path):

@@ -1,6 +1,7 @@
 """The batched simulator of state vectors and density matrices."""
 
 import copy
+from concurrent.futures import CancelledError
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from pennylane_qntk.engines.base import Cost, Request
 from pennylane_qntk.engines.compiled.lowering import is_native, is_native_or_channel
 from pennylane_qntk.engines.compiled.schedule import simulations
 from pennylane_qntk.engines.compiled.sweep_kernels import scratch_rows, sweep
-from pennylane_qntk.engines.compiled.tables import Tables
+from pennylane_qntk.engines.compiled.tables import MATRIX, Tables
 from pennylane_qntk.engines.tiles import DUAL, LANES, PLAIN, reuse
+from pennylane_qntk.engines.workers import this_thread
 
 TARGET = Target(is_native, defers=True)
 NOISY_TARGET = Target(is_native_or_channel, defers=True)
@@ -66,10 +68,7 @@ class CompiledEngine:
                 work = float(min(amplitudes, 2**64))
             else:
                 rows = max((scratch_rows(tables, request.passes) for tables in self._tables), default=0)
-                work = sum(
-                    _work(tables) * (1 + 3 * min(request.passes, len(tables.outcomes)))
-                    for tables in self._tables
-                )
+                work = sum(_work(tables, request.passes) for tables in self._tables)
             seconds = _SECONDS_PER_AMPLITUDE * work * (1 + 2 * request.dual) / LANES
             memory = rows * (DUAL if request.dual else PLAIN).itemsize
             self._costs[request] = Cost(seconds, memory, qubits, len(self._simulations))
@@ -87,12 +86,16 @@ class CompiledEngine:
     def pull_back(self, values: Array, adjoints: Array, measure: bool) -> None:
         for tables in self._tables:
             scratch = reuse("states", (scratch_rows(tables, adjoints.shape[2]),), values.dtype)
-            sweep(tables, values, adjoints, scratch, measure)
+            if not sweep(tables, values, adjoints, scratch, measure, this_thread.halt):
+                raise CancelledError
 
 
-def _work(tables: Tables) -> float:
-    passes, terms = tables.passes, tables.terms
+def _work(tables: Tables, backward_passes: int) -> float:
+    """Estimate the updates of amplitudes in one sweep."""
+    passes, operations, terms = tables.passes, tables.operations, tables.terms
     blocks = np.repeat(passes["rank"], passes["stop"] - passes["first"])
-    gates = np.exp2(blocks + tables.operations["rank"]).sum()
+    entries = (operations["stop"] - operations["first"]) * (operations["kind"] == MATRIX)
+    gates = (np.exp2(blocks + operations["rank"]) * np.maximum(entries / 8, 1)).sum()
     observables = (np.exp2(terms["rank"]) * (1 + (terms["stop"] - terms["first"]) / 4)).sum()
-    return float(gates + observables / 4 / len(tables.outcomes) + tables.size / 2 + 4 * len(tables.factors))
+    forward = gates + tables.size / 2 + 4 * len(tables.factors)
+    return float(forward * (1 + 3 * min(backward_passes, len(tables.outcomes))) + observables)

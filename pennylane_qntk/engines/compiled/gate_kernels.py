@@ -33,7 +33,7 @@ def fuse(operations: Array, factors: Array, nodes: Any, turns: Any, gates: Any) 
         b = zero_like(gates[0])
         a = b + 1.0
         for f in range(operation.first, operation.stop):
-            turn = turns[f] = exp_i(nodes[factors[f].node] * (-0.5 * factors[f].scale))
+            turn = turns[f] = exp_i(nodes[factors[f].node] * -factors[f].half_scale)
             if factors[f].axis == X:
                 across = zero_like(turn) + times_i(imag(turn))
             elif factors[f].axis == Y:
@@ -52,7 +52,7 @@ def distribute(operations: Array, factors: Array, turns: Any, torques: Any, adjo
         operation, torque = operations[k], torques + 3 * k
         for f in range(operation.stop - 1, operation.first - 1 if operation.trains else operation.stop, -1):
             axis, node = factors[f].axis, factors[f].node
-            adjoints[node] = multiply_add(torque[axis], 0.5 * factors[f].scale, adjoints[node])
+            adjoints[node] = multiply_add(torque[axis], factors[f].half_scale, adjoints[node])
             second, third = (axis + 1) % 3, (axis + 2) % 3
             plane = (torque[second] + times_i(torque[third])) * (turns[f] * turns[f])
             torque[second], torque[third] = real(plane), imag(plane)

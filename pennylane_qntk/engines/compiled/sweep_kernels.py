@@ -10,6 +10,7 @@ from pennylane_qntk.engines.lanes import (
     conjugate,
     count_ones,
     flip_lanes,
+    is_set,
     is_zero,
     multiply_add,
     real,
@@ -43,7 +44,14 @@ def _signed(value: complex, bits: int) -> complex:
 
 @routine
 def _observe(
-    outcome: Any, tables: Tables, lane_signs: Any, ket: Any, bra: Any, cotangent: Any, backward: bool
+    outcome: Any,
+    tables: Tables,
+    lane_signs: Any,
+    ket: Any,
+    bra: Any,
+    cotangent: Any,
+    backward: bool,
+    halt: Array,
 ) -> Any:
     """Return an outcome's value. If `backward`, add its gradient times `cotangent` to `bra`."""
     masks, signs = tables.masks, tables.signs
@@ -59,6 +67,8 @@ def _observe(
         )
         i = 0
         for step in range(1, (1 << term.rank) + 1):
+            if is_set(halt):
+                return value
             weight = _signed(leading, i & mask)
             for s in range(first + 1, stop):
                 weight += _signed(signs[s].value, i & signs[s].mask)
@@ -78,10 +88,11 @@ def _observe(
 
 
 @kernel
-def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measure: bool) -> None:
+def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measure: bool, halt: Array) -> bool:
     """Carry `adjoints` from the outcomes to the gate parameters. If `measure`, add to the outcomes' `values`.
 
-    If there are backward passes, only the outcomes that they start from are measured.
+    If there are backward passes, only the outcomes that they start from are measured. Returns False,
+    with the work half done, if another thread sets ``halt[0]``.
     """
     size, masks, operations, entries = tables.size, tables.masks, tables.operations, tables.entries
     passes, count = adjoints.shape[2], values.shape[2]
@@ -115,6 +126,8 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
             block = 0
             for step in range(1, (1 << stage.rank) + 1):
                 for k in range(stage.first, stage.stop):
+                    if is_set(halt):
+                        return False
                     operation = operations[k]
                     if operation.kind != SAVE:
                         apply(operation, block, masks, entries, gates + 2 * k, ket, spare)
@@ -141,7 +154,7 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
                     for i in range(size if rewound else 0):
                         ket[i] = final[i]
                     seeded = rewound = True
-                found[k] = _observe(outcome, tables, lane_signs, ket, bra, cotangent, backward)
+                found[k] = _observe(outcome, tables, lane_signs, ket, bra, cotangent, backward, halt)
             if not seeded:
                 continue
 
@@ -151,6 +164,8 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
                 stage, block = tables.passes[p], 0
                 for step in range(1, (1 << stage.rank) + 1):
                     for k in range(stage.stop - 1, max(stage.first, tables.first_trained) - 1, -1):
+                        if is_set(halt):
+                            return False
                         operation, gate, torque = operations[k], gates + 2 * k, torques + 3 * k
                         if operation.kind != SAVE:
                             undo(operation, block, masks, entries, gate, ket, bra, torque, spare)
@@ -169,3 +184,4 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
                 adjoint[amplitude.other] = multiply_add(gain, nodes[amplitude.node], adjoint[amplitude.other])
         for k in range(len(tables.outcomes) if measure else 0):
             nodes[tables.outcomes[k].node] = nodes[tables.outcomes[k].node] + found[k]
+    return not is_set(halt)

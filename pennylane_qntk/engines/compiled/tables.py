@@ -24,8 +24,8 @@ PASS = _record("first", "stop", "span", "rank")
 # ``entries[stop:end]`` is its inverse. A save copies the state to backup `flip` for the backward pass.
 # A trade swaps the wire at `flip` with lane bit `slots`.
 OPERATION = _record("kind", "start", "flip", "span", "rank", "first", "stop", "slots", "end", "trains")
-# A rotation about `axis` by ``scale * values[node]``.
-FACTOR = _record("axis", "node", scale=np.float64)
+# A rotation about `axis` by ``2 * half_scale * values[node]``. Halved, a finite angle cannot overflow.
+FACTOR = _record("axis", "node", half_scale=np.float64)
 ENTRY = _record("row", "column", value=np.complex128)
 # The initial state has ``scale * values[node] * values[other]`` at `address`.
 AMPLITUDE = _record("address", "node", "other", scale=np.complex128)

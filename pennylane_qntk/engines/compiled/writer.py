@@ -129,7 +129,9 @@ class Writer:
         if type(step) is Matrix:
             return self._add_matrix(step, start, span, outside)
         first = len(self.factors)
-        self.factors += [(factor.axis, *self._scaled(factor.angle, factor.scale)) for factor in step.factors]
+        self.factors += [
+            (factor.axis, *self._scaled(factor.angle, factor.scale / 2)) for factor in step.factors
+        ]
         axes = {factor.axis for factor in step.factors}
         kind = _ONE_AXIS.get(axes.pop(), t.ROTATE) if len(axes) == 1 else t.ROTATE
         kind = kind if targets else t.PHASE

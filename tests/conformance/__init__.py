@@ -1,0 +1,1 @@
+"""One table of circuits and argument forms, run through every entry point."""

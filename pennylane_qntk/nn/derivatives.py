@@ -5,20 +5,44 @@ Both take ``samples (N, ...)`` and ``cotangents (N, C, width)``. Without directi
 gradients, ``(D, N, C, P)``. Reverse mode is used twice, since more of torch supports it than forward mode.
 """
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.func import vjp, vmap
 
-from pennylane_qntk.nn.probe import agree, generic, pull_back
+from pennylane_qntk.fallbacks import Fallback, fall_back, user_line
 
 OneSample = Callable[[Any, Any], Any]
 
 VMAP_FAILURES = (RuntimeError, TypeError, ValueError)
 
-_STEP = 1e-6
+LOOP = "the module runs one sample at a time"
+# The second derivative of a constant is rounding, with nothing to compare it to.
+_FLOOR = 1e-12
+
+
+class Tolerances(NamedTuple):
+    """What rounding may do in one precision. All but the `step` of a finite difference are relative.
+
+    A `nudge` of the weights moves the outputs by more than rounding does.
+    """
+
+    outputs: float
+    gradients: float
+    step: float
+    difference_rounding: float
+    slopes: float
+    nudge: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Tolerances":
+        if dtype == torch.float64:  # above single-precision rounding, which a closure may bring in
+            return cls(1e-5, 1e-5, 1e-6, 1e-7, 1e-10, 1e-13)
+        # Gradients get more room: in a large network, rounding moves some unit across a kink.
+        eps = torch.finfo(dtype).eps
+        return cls(eps ** (2 / 3), eps ** (1 / 3), eps**0.4, 10 * eps**0.6, eps**0.5, 10 * eps)
 
 
 class Vectorised:
@@ -68,31 +92,63 @@ class Looped:
         return slopes
 
 
-def checked_for_slopes(methods: Sequence[Any], weights: Any, samples: Any, width: int) -> list[Any]:
-    """Return those of `methods` whose second derivatives can be trusted. The last must be a `Looped`.
+def looped_because(error: Exception) -> Fallback:
+    """Record that ``vmap`` gave way to the loop with this error."""
+    reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return fall_back(LOOP, f"torch.vmap cannot run it: {reason}", user_line(error))
+
+
+def check_slopes(
+    function: OneSample, weights: Any, samples: Any, width: int, tolerances: Tolerances, try_vmap: bool
+) -> Fallback | None:
+    """Refuse wrong second derivatives. If only those of ``vmap`` are wrong, return the reason to loop.
 
     Some of torch's batching rules, and some custom backward passes, drop terms of the Hessian in silence.
     """
-    loop = methods[-1]
+    loop, step = Looped(function), tolerances.step
     direction = generic(weights.shape, weights.device)
     cotangents = generic((len(samples), 1, width), weights.device)
     arguments = weights, samples, cotangents, direction.expand(1, len(samples), -1)
     slopes = loop.slopes(*arguments)
     behind, here, ahead = (
-        loop.gradients(weights + step * direction, samples, cotangents)[1] for step in (-_STEP, 0, _STEP)
+        loop.gradients(weights + move * direction, samples, cotangents)[1] for move in (-step, 0, step)
     )
-    # The first term allows for a kink within the step, the second for rounding.
-    floor = (ahead - 2 * here + behind).nan_to_num(0, 0, 0).norm() / _STEP + 1e-7 * here.nan_to_num(
-        0, 0, 0
-    ).norm()
-    if not agree((ahead - behind) / (2 * _STEP), slopes[0], floor=float(floor) + 1e-12):
+    kink = (ahead - 2 * here + behind).nan_to_num(0, 0, 0).norm() / step
+    rounding = tolerances.difference_rounding * here.nan_to_num(0, 0, 0).norm()
+    differences = (ahead - behind) / (2 * step)
+    if not agree(differences, slopes[0], tolerances.gradients, float(kink + rounding) + _FLOOR):
         raise ValueError(
             "The module's second derivative disagrees with finite differences: part of it has no double "
             "backward, or detaches a value. Try model.eval(). "
             "If it calls a QNode directly, put that in a "
             'pq.nn.QuantumLayer or give it diff_method="backprop".'
         )
-    with contextlib.suppress(*VMAP_FAILURES):
-        if len(methods) > 1 and agree(slopes, methods[0].slopes(*arguments), tolerance=1e-10):
-            return list(methods)
-    return [loop]
+    try:
+        if not try_vmap or agree(slopes, Vectorised(function).slopes(*arguments), tolerances.slopes, _FLOOR):
+            return None
+    except VMAP_FAILURES as error:
+        return looped_because(error)
+    return fall_back(LOOP, "its second derivatives are wrong under torch.vmap")
+
+
+def pull_back(value: Any, weights: Any, cotangent: Any, create_graph: bool = False) -> Any:
+    """Return the gradient of ``value . cotangent``, which is zero if `value` does not depend on `weights`."""
+    if not value.requires_grad:
+        return torch.zeros_like(weights)
+    return torch.autograd.grad(
+        value, weights, cotangent, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )[0]
+
+
+def generic(shape: Any, device: Any) -> Any:
+    """Return fixed numbers without a pattern, to test a derivative along."""
+    return (
+        torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=device).square().cos().view(shape)
+    )
+
+
+def agree(expected: Any, found: Any, tolerance: float, floor: float = 0.0) -> bool:
+    """Compare in norm. Entries that are not finite in `expected` are skipped, for the caller to report."""
+    finite = expected.isfinite()
+    expected, found = expected.detach()[finite], found.detach()[finite]
+    return bool((expected - found).norm() <= tolerance * expected.norm() + floor)

@@ -9,6 +9,7 @@ import torch
 from pennylane_qntk.arrays import Array, to_numpy
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.seam import Model
+from pennylane_qntk.nn.precision import working_device
 
 _ONCE = "The Jacobian and the kernel can be differentiated once only. Do not differentiate their gradient."
 
@@ -19,7 +20,7 @@ class _Refusal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: str, tensor: Any) -> Any:
         ctx.message = message
-        return torch.zeros((), dtype=torch.float64, device=tensor.device)
+        return torch.zeros((), dtype=torch.float64, device=working_device(tensor.device))
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
@@ -57,7 +58,7 @@ def linked_jacobian(model: Model, data: Data, weights: Array, originals: Sequenc
         value if isinstance(value, torch.Tensor) else torch.tensor(to_numpy(value, "weights").copy())
         for value in originals
     ]
-    link = torch.cat([piece.to(device, torch.float64).reshape(-1) for piece in pieces])
+    link = torch.cat([piece.to(working_device(device)).double().reshape(-1) for piece in pieces])
     return _Jacobian.apply(link, model, data, weights)
 
 

@@ -1,9 +1,10 @@
-"""A torch module as a pure function of flat weights, in double precision."""
+"""A torch module as a pure function of flat weights, in double precision or in its own."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,19 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from pennylane_qntk.arrays import finite_array
 from pennylane_qntk.engines.seam import Block
+from pennylane_qntk.nn.precision import Widening, wider, working_copy, working_device
 
 # Attributes to set for a while, by the name of the submodule.
 Overrides = dict[str, dict[str, Any]]
 
-_WIDER = {
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
 _TABLES = ("_parameters", "_buffers")
 
-# The module and torch's default dtype are both borrowed while a function runs.
+# The module is borrowed while a function runs.
 _lock = threading.RLock()
 
 
@@ -37,6 +33,7 @@ class Functional:
         weights: Their values, flat.
         layers: The quantum layers, by name.
         training: The mode of each submodule.
+        is_widened: Whether the module runs in double precision. Weights and outputs are double either way.
     """
 
     def __init__(
@@ -58,9 +55,8 @@ class Functional:
         self.weights = np.concatenate(
             [finite_array(block.original, block.names[0]) for block in self.blocks], axis=None
         )
-        self.device = self.blocks[0].original.device
-        self._frozen = {id(p): _widen(p.detach().clone()) for p in module.parameters() if not p.requires_grad}
-        self._buffers = {id(buffer): _widen(buffer.detach().clone()) for buffer in module.buffers()}
+        self.device = working_device(self.blocks[0].original.device)
+        self.is_widened = True
         self._slots = [
             (part, table, name, id(tensor))
             for part in self.parts.values()
@@ -68,23 +64,35 @@ class Functional:
             for name, tensor in vars(part)[table].items()
             if tensor is not None
         ]
-        self._args = [_widen(value) for value in args]
-        self._kwargs = {name: _widen(value) for name, value in (kwargs or {}).items()}
+        self._own_constants = _Constants(
+            {id(p): p.detach() for p in module.parameters() if not p.requires_grad},
+            {id(buffer): buffer.detach() for buffer in module.buffers()},
+            dict(enumerate(args)),
+            dict(kwargs or {}),
+        ).copied(widen=False)
+        self._constants = self._own_constants.copied(widen=True)
+
+    def in_own_precision(self) -> "Functional":
+        """Return the same function with every dtype as the module has it."""
+        function = copy.copy(self)
+        function.is_widened, function._constants = False, self._own_constants
+        return function
 
     def __call__(self, weights: Any, batch: Any) -> Any:
         """Return the outputs as one tensor. Call it inside `borrowed`."""
+        frozen, buffers, args, kwargs = self._constants
+        state = dict(frozen)
         pieces = weights.split([block.original.numel() for block in self.blocks])
-        pairs = zip(self.blocks, pieces, strict=True)
-        state = self._frozen | {
-            id(block.original): piece.view(block.original.shape) for block, piece in pairs
-        }
+        for block, piece in zip(self.blocks, pieces, strict=True):
+            piece = piece.view(block.original.shape)
+            state[id(block.original)] = piece if self.is_widened else piece.to(block.original.dtype)
         # Copies, since a forward pass may write to its buffers and its input.
-        state |= {key: buffer.clone() for key, buffer in self._buffers.items()}
+        state |= {key: buffer.clone() for key, buffer in buffers.items()}
         # Not torch.func.functional_call, which fails to restore a submodule that is registered twice.
         for part, table, name, key in self._slots:
             vars(part)[table][name] = state[key]
-        with _DoublePrecision():
-            found = self.module(batch.clone(), *self._args, **self._kwargs)
+        with _Replacing(), Widening() if self.is_widened else contextlib.nullcontext():
+            found = self.module(batch.clone(), *args.values(), **kwargs)
         parts = list(found) if isinstance(found, list | tuple) else [found]
         if not parts or not all(isinstance(part, torch.Tensor) for part in parts):
             raise TypeError(
@@ -97,34 +105,28 @@ class Functional:
                     f"The module returns shape {tuple(part.shape)} for a batch of {len(batch)} samples. "
                     "Its first axis must be the batch; in a TorchLayer, return a list and not a tuple."
                 )
-        if len(parts) > 1:
-            return _widen(torch.cat([part.reshape(len(batch), -1) for part in parts], dim=1))
-        return _widen(parts[0])
+        joined = torch.cat([p.reshape(len(batch), -1) for p in parts], dim=1) if len(parts) > 1 else parts[0]
+        return joined.to(wider(joined.dtype))
 
     @contextlib.contextmanager
     def borrowed(self, overrides: Overrides) -> Iterator[None]:
         """Set the module up to be called, and put everything back afterwards."""
-        devices = [self.device] if self.device.type == "cuda" else []
         with (
             _lock,
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.compiler.set_stance("force_eager"),
-            torch.random.fork_rng(devices),
             sdpa_kernel(SDPBackend.MATH),  # the fused attention kernels have no second derivative
         ):
             saved = [(vars(part), dict(vars(part))) for part in self.parts.values()]
-            default = torch.get_default_dtype()
             try:
-                torch.set_default_dtype(torch.float64)
                 for name, part in self.parts.items():
                     attributes = vars(part)
-                    attributes.update({key: _widen(value) for key, value in attributes.items()})
+                    attributes.update(_copied(attributes, self.is_widened))
                     attributes.update({table: dict(attributes[table]) for table in _TABLES})
                     attributes.update(overrides.get(name, {}), training=self.training[name])
                 yield
             finally:
-                torch.set_default_dtype(default)
                 for attributes, before in saved:
                     attributes.update(before)
                     for key in attributes.keys() - before.keys():
@@ -138,15 +140,28 @@ class Functional:
         }
 
 
-class _DoublePrecision(TorchFunctionMode):
-    """Widens every ``dtype=`` in a forward pass, and applies `_REPLACEMENTS`."""
+class _Constants(NamedTuple):
+    """What a forward pass reads besides the weights and the batch. Tensors of the module go by ``id``."""
+
+    frozen: dict[int, Any]
+    buffers: dict[int, Any]
+    args: dict[int, Any]
+    kwargs: dict[str, Any]
+
+    def copied(self, widen: bool) -> "_Constants":
+        with torch.inference_mode(False):
+            return _Constants(*(_copied(values, widen) for values in self))
+
+
+def _copied(values: Mapping[Any, Any], widen: bool) -> dict[Any, Any]:
+    return {key: working_copy(value, widen) for key, value in values.items()}
+
+
+class _Replacing(TorchFunctionMode):
+    """Applies `_REPLACEMENTS`."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def wider(value: Any) -> Any:
-            return _WIDER.get(value, value) if type(value) is torch.dtype else value
-
-        function = _REPLACEMENTS.get(function, function)
-        return function(*map(wider, args), **{key: wider(value) for key, value in (kwargs or {}).items()})
+        return _REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
 
 
 def _layer_norm(
@@ -169,19 +184,10 @@ def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-_REPLACEMENTS = {
-    torch.Tensor.float: torch.Tensor.double,
-    torch.Tensor.half: torch.Tensor.double,
-    torch.Tensor.bfloat16: torch.Tensor.double,
+_REPLACEMENTS: dict[Any, Any] = {
     torch.nn.functional.layer_norm: _layer_norm,
     torch._weight_norm: _weight_norm,
 }
-
-
-def _widen(value: Any) -> Any:
-    return (
-        value.to(_WIDER[value.dtype]) if isinstance(value, torch.Tensor) and value.dtype in _WIDER else value
-    )
 
 
 def _blocks(module: Any, layers: Any) -> list[Block]:

@@ -167,7 +167,8 @@ class HybridLayer(torch.nn.Module):
         """Draw the angles, ``W`` and ``b`` afresh."""
         with torch.no_grad():
             for name, values in self.draw(1, seed).items():
-                self.get_parameter(name).copy_(values[0])
+                parameter = self.get_parameter(name)
+                parameter.copy_(values[0].to(parameter.dtype))
 
     def relative_rates(self) -> dict[str, float]:
         """Return each trained parameter's learning rate, by name, in units of the angles' rate."""

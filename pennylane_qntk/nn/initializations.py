@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.func import functional_call, vmap
 
 from pennylane_qntk.arrays import Array, finite_array
+from pennylane_qntk.engines.options import Options
 from pennylane_qntk.nn.hybrid import HybridLayer, HybridNetwork, as_generator
+from pennylane_qntk.nn.module_model import ModuleModels
 
 # Rows run in chunks that hold about this many parameters in all.
 _CHUNK_ENTRIES = 1 << 21
@@ -37,27 +38,18 @@ class Initializations:
         self.layers, self._draws = hybrid_layers(model), draws
         if len(set(self.layers)) < len(self.layers):
             raise ValueError("The model uses one layer twice, so its layers are not independent. Copy it.")
-        self._inputs = torch.tensor(np.array(finite_array(inputs, "X")))
-        features = self.layers[0].in_features
-        if self._inputs.shape[1:] != (features,) or not len(self._inputs):
-            raise ValueError(
-                f"X has shape {tuple(self._inputs.shape)}. Pass a batch of shape (N, {features})."
-            )
+        shape, features = finite_array(inputs, "X").shape, self.layers[0].in_features
+        if shape[1:] != (features,) or not shape[0]:
+            raise ValueError(f"X has shape {shape}. Pass a batch of shape (N, {features}).")
+        self._inputs, is_widened = _checked_inputs(self.layers, inputs)
         generator = as_generator(seed)
-        self._parameters = [
-            {
-                name: value.detach().double().cpu().expand(draws, *value.shape)
-                for name, value in layer.named_parameters()
-            }
-            | layer.draw(draws, generator)
-            for layer in self.layers
-        ]
+        self._parameters = [_drawn_parameters(layer, draws, generator, is_widened) for layer in self.layers]
 
     def expectations(self) -> Array:
         """Return the last layer's ``q``, shape ``(draws, N, width)``."""
         with torch.no_grad():
             chunks = [vmap(self._expectations)(*chunk) for chunk in self._chunks()]
-        return torch.cat(chunks).numpy().reshape(self._draws, len(self._inputs), -1)
+        return torch.cat(chunks).double().numpy().reshape(self._draws, len(self._inputs), -1)
 
     def diagonals(self) -> Array:
         """Return ``z[a]``, ``K[a, a]`` and ``mu[a, a, a]`` of the last layer's first preactivation.
@@ -66,7 +58,7 @@ class Initializations:
         """
         with torch.enable_grad():
             chunks = [self._diagonals(*chunk) for chunk in self._chunks()]
-        return torch.cat(chunks, 1).numpy().reshape(3, self._draws, -1)
+        return torch.cat(chunks, 1).double().numpy().reshape(3, self._draws, -1)
 
     def _chunks(self) -> Iterator[tuple[Parameters, Any]]:
         samples = len(self._inputs)
@@ -83,8 +75,9 @@ class Initializations:
         for layer, own in zip(earlier, parameters[:-1], strict=True):
             batch = functional_call(layer, own, batch)
         last.check_inputs(batch)
-        angles = {"angles": parameters[-1]["quantum.angles"]}
-        return functional_call(last.quantum, angles, batch).reshape(last.width)
+        angles = parameters[-1]["quantum.angles"]
+        batch = batch.to(torch.promote_types(batch.dtype, angles.dtype))
+        return functional_call(last.quantum, {"angles": angles}, batch).reshape(last.width)
 
     def _first_preactivation(self, parameters: Parameters, sample: Any) -> Any:
         weight, bias = parameters[-1]["weight"], parameters[-1]["bias"]
@@ -108,6 +101,26 @@ class Initializations:
             curvatures = torch.autograd.grad(kernels.sum(), trained, materialize_grads=True)
             meta_kernels = _row_products(curvatures, steps)
         return torch.stack([outputs, kernels, meta_kernels]).detach()
+
+
+def _checked_inputs(layers: list[HybridLayer], inputs: Any) -> tuple[Any, bool]:
+    """Refuse layers that mix samples. Return the inputs, and whether double precision changes nothing."""
+    network = torch.nn.Sequential(*layers)
+    network.idle = torch.nn.Parameter(torch.zeros(()))  # every layer may be frozen
+    model, call = ModuleModels(network, Options(progress=False))([inputs], {})
+    known = model.probe(call.data)
+    return known.batch(call.data).cpu(), known.function.is_widened
+
+
+def _drawn_parameters(layer: HybridLayer, draws: int, generator: Any, is_widened: bool) -> dict[str, Any]:
+    """Return each parameter `draws` times. Those of the activation keep their values."""
+    drawn = layer.draw(draws, generator)
+    return {
+        name: drawn.get(name, value.detach().cpu().expand(draws, *value.shape)).to(
+            torch.float64 if is_widened else value.dtype
+        )
+        for name, value in layer.named_parameters()
+    }
 
 
 def _row_products(left: Any, right: Any) -> Any:

@@ -1,12 +1,12 @@
 """A torch module as a model: outputs and derivatives for each sample of a batch."""
 
 import copy
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from pennylane.qnn import TorchLayer
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import inner_products
@@ -18,13 +18,24 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.seam import ShotNoise, from_two_runs
 from pennylane_qntk.engines.session import job_has_failed
 from pennylane_qntk.engines.workers import Progress
-from pennylane_qntk.nn.derivatives import VMAP_FAILURES, Looped, Vectorised, checked_for_slopes
+from pennylane_qntk.fallbacks import Fallback
+from pennylane_qntk.nn.derivatives import (
+    VMAP_FAILURES,
+    Looped,
+    Vectorised,
+    check_slopes,
+    generic,
+    looped_because,
+)
 from pennylane_qntk.nn.functional import Functional
 from pennylane_qntk.nn.inner_layers import InnerLayers, Reading
-from pennylane_qntk.nn.probe import Probe, as_batch, distinct_rows, probe, real_rows
+from pennylane_qntk.nn.probe import MIXES, Probe, Prober, as_batch, distinct_rows, real_rows, same_outputs
+from pennylane_qntk.nn.quantum_layer import QuantumLayer
 
 # Larger chunks are no faster.
 _CHUNK_BYTES = 1 << 27
+# A loop over this many samples earns a warning.
+_MANY_SAMPLES = 100
 
 
 class ModuleCall:
@@ -54,27 +65,32 @@ class ModuleModels:
         if not args:
             raise TypeError("Pass the batch of data as the first argument, by position.")
         function = Functional(self._module, args[1:], kwargs, evaluation=evaluation)
-        model = ModuleModel(function, InnerLayers(self._options, self._circuits), self._options)
-        return model, ModuleCall(function, read_data(args[0], "X"))
+        call = ModuleCall(function, read_data(args[0], "X"))
+        inner = InnerLayers(self._options, self._circuits)
+        return ModuleModel(function, inner, self._options, call.data), call
 
 
 class ModuleModel:
-    """A `Model` that leaves the module exactly as it found it."""
+    """A `Model` that leaves the module exactly as it found it. `data` is the batch of the call.
 
-    def __init__(self, function: Functional, inner: InnerLayers, options: Options) -> None:
-        self.function, self._inner = function, inner
+    Attributes:
+        fallbacks: Why the module runs in its own precision, or one sample at a time, as far as is known yet.
+    """
+
+    def __init__(self, function: Functional, inner: InnerLayers, options: Options, data: Data) -> None:
+        self.function, self._inner, self._data = function, inner, data
         self.max_memory, self.progress = options.memory_limit(), options.progress
         self._overrides = inner.on_engines(function.layers)
-        self._probes: dict[tuple[str, bool], Probe] = {}
-        one_sample = functools.partial(_one_sample, function)
-        self._stand_ins = inner.stand_ins(function.layers)
-        self._methods: dict[str, list[Any]] = {"gradients": [Vectorised(one_sample), Looped(one_sample)]}
+        self._prober = Prober(function, inner, self.max_memory)
+        self.fallbacks = self._prober.fallbacks
+        # By the form of the module: the reason, if any, to loop for second derivatives only.
+        self._checked_slopes: dict[tuple[bool, Any], Fallback | None] = {}
 
     @property
     def is_exact(self) -> bool:
-        qnodes = [layer.qnode for layer in self.function.layers.values()]
-        # A remote backend samples even if no shots were asked for.
-        return not any(qnode.shots or hasattr(qnode.device, "service") for qnode in qnodes)
+        if not self._prober.has_run:  # which reads the layers
+            self.probe(self._data)
+        return self._inner.are_exact
 
     def without_progress(self) -> "ModuleModel":
         quiet = copy.copy(self)
@@ -82,26 +98,14 @@ class ModuleModel:
         return quiet
 
     def probe(self, data: Data) -> Probe:
-        """Check the module, with stand-ins for its quantum layers so that no circuit is run."""
-        key = data.kind, bool((data.rows == data.rows[0]).all())
-        if key not in self._probes:
-            with self.function.borrowed(self._stand_ins):
-                self._probes[key] = probe(self.function, data)
-        return self._probes[key]
+        """Check the module on all of `data`, without running a circuit, and return how to run it."""
+        return self._prober(data)
 
     def signature(self, data: Data, weights: Array) -> Signature:
         return self.probe(data).signature
 
     def outputs(self, data: Data, weights: Array) -> Array:
-        found = self.probe(data)
-        outputs = np.empty((len(data.rows), found.signature.width))
-        step = max(1, min(self.max_memory, _CHUNK_BYTES) // max(found.tape_bytes, 1))
-        with self.function.borrowed(self._overrides), torch.no_grad():
-            for part in _slices(len(data.rows), step):
-                batch = as_batch(data, data.rows[part], found.dtype, self.function.device)
-                rows = real_rows(self.function(self._tensor(weights), batch))
-                outputs[part] = rows.reshape(len(batch), -1).numpy(force=True)
-        return _finite(outputs, data).ravel()
+        return _finite(self._batched_outputs(self.probe(data), data, weights), data).ravel()
 
     def jacobian(self, data: Data, weights: Array) -> tuple[Array, Array]:
         outputs, gradients = self._differentiate(data, weights, None, None)
@@ -132,39 +136,32 @@ class ModuleModel:
     def hessian_along(
         self, data: Data, weights: Array, directions: Array, cotangents: Array | None = None
     ) -> Array:
-        if "slopes" not in self._methods:
-            known = self.probe(data)
-            batch = as_batch(data, distinct_rows(data), known.dtype, self.function.device)
-            with self.function.borrowed(self._stand_ins):
-                self._methods["slopes"] = checked_for_slopes(
-                    self._methods["gradients"], self._tensor(weights), batch, known.signature.width
-                )
         found = self._differentiate(data, weights, directions, cotangents)[1]
         return found.reshape(len(found), found.shape[1] * found.shape[2], len(weights))
 
     def readings(self, data: Data) -> list[Reading]:
         """Return each call of a quantum layer for this batch. Later layers see stand-in values."""
         readings: list[Reading] = []
-        batch = as_batch(data, data.rows, self.probe(data).dtype, self.function.device)
-        stand_ins = self._inner.stand_ins(self.function.layers, readings)
-        with self.function.borrowed(stand_ins):
-            self.function(self._tensor(self.function.weights).requires_grad_(), batch)
+        known = self.probe(data)
+        with known.function.borrowed(self._inner.stand_ins(self.function.layers, readings)):
+            known.function(self._tensor(self.function.weights).requires_grad_(), known.batch(data))
         return readings
 
     def working_bytes(self, data: Data) -> int:
         """Estimate the working space of the Jacobian."""
-        sweep, rows = self._sweep_bytes(data), len(data.rows) * self.probe(data).signature.width
+        known = self.probe(data)
+        sweep, rows = self._sweep_bytes(known), len(data.rows) * known.signature.width
         return max(sweep, min(rows * sweep, self.max_memory, _CHUNK_BYTES))
 
-    def _sweep_bytes(self, data: Data) -> int:
+    def _sweep_bytes(self, known: Probe) -> int:
         """Estimate the working space of one backward pass for one sample."""
-        return 3 * (self.function.weights.nbytes + self.probe(data).tape_bytes)
+        return 3 * (self.function.weights.nbytes + known.tape_bytes)
 
     def _differentiate(
         self, data: Data, weights: Array, directions: Array | None, cotangents: Array | None
     ) -> tuple[Array, Array]:
-        found, samples = self.probe(data), len(data.rows)
-        width, count = found.signature.width, 1 if directions is None else len(directions)
+        known, samples = self.probe(data), len(data.rows)
+        width, count = known.signature.width, 1 if directions is None else len(directions)
         shape = (count, samples, width if cotangents is None else 1, len(weights))
         size = 8 * count * samples * shape[2] * len(weights)
         what = f"A result for {samples} samples, {width} outputs and {len(weights)} weights"
@@ -175,42 +172,93 @@ class ModuleModel:
             directions = directions[:, None] if directions.ndim == 2 else directions
             directions = np.broadcast_to(directions, (count, samples, len(weights)))
         outputs, results = np.zeros((samples, width)), np.empty(shape)
-        sweeps = min(self.max_memory - size, _CHUNK_BYTES) // self._sweep_bytes(data)
+        sweeps = min(self.max_memory - size, _CHUNK_BYTES) // self._sweep_bytes(known)
+        slopes_loop = None if directions is None else self._check_slopes(known, data, weights)
         with (
-            self.function.borrowed(self._overrides),
+            known.function.borrowed(self._overrides),
             Progress(results.size // len(weights), self.progress, "row") as bar,
         ):
             flat = self._tensor(weights)
             for d, n, c in _chunks(shape[:3], sweeps):
-                batch = as_batch(data, data.rows[n], found.dtype, self.function.device)
-                arguments = flat, batch, self._tensor(cotangents[n, c])
+                arguments = flat, known.batch(data, n), self._tensor(cotangents[n, c])
                 if directions is None:
-                    values, chunk = self._attempt("gradients", *arguments)
+                    values, chunk = self._attempt(known, "gradients", arguments, samples)
                     outputs[n] = values.numpy(force=True)
                 else:
-                    chunk = self._attempt("slopes", *arguments, self._tensor(directions[d, n]))
+                    chunk = self._attempt(
+                        known, "slopes", (*arguments, self._tensor(directions[d, n])), samples, slopes_loop
+                    )
                 results[d, n, c] = chunk.numpy(force=True)
                 bar.advance(chunk.numel() // len(weights))
         _finite(results.swapaxes(0, 1), data)
-        return _finite(outputs, data), results
+        _finite(outputs, data)
+        if directions is None:
+            self._require_batched_outputs(known, data, weights, outputs)
+        return outputs, results
 
-    def _attempt(self, task: str, *arguments: Any) -> Any:
-        methods = self._methods[task]
-        if len(methods) > 1:
+    def _attempt(
+        self, known: Probe, task: str, arguments: Sequence[Any], samples: int, loop: Fallback | None = None
+    ) -> Any:
+        """Run `task` under ``vmap``, or in a loop if there is a reason to. The call has `samples` in all."""
+        loop, failure = loop or self._prober.loop, None
+        if loop is None:
             try:
-                return getattr(methods[0], task)(*arguments)
-            except VMAP_FAILURES:  # a fault that is not vmap's comes up again below
+                return getattr(Vectorised(known.one_sample), task)(*arguments)
+            except VMAP_FAILURES as error:  # a fault that is not vmap's comes up again below
                 if job_has_failed():
                     raise
-                del methods[0]
-        return getattr(methods[0], task)(*arguments)
+                failure = error
+        result = getattr(Looped(known.one_sample), task)(*arguments)
+        if failure is not None:
+            self._prober.loop_from_now(loop := looped_because(failure))
+        if loop is not None and samples >= _MANY_SAMPLES:
+            loop.warn("It is much faster if that step works under torch.vmap, as torch.where does for an if.")
+        return result
+
+    def _check_slopes(self, known: Probe, data: Data, weights: Array) -> Fallback | None:
+        """Refuse wrong second derivatives, and return the reason to find them in a loop, if there is one."""
+        key = known.function.is_widened, known.dtype
+        if key not in self._checked_slopes:
+            with known.function.borrowed(self._inner.stand_ins(self.function.layers)):
+                loop = check_slopes(
+                    known.one_sample,
+                    self._tensor(weights),
+                    as_batch(data, distinct_rows(data), known.dtype, self.function.device),
+                    known.signature.width,
+                    known.tolerances,
+                    try_vmap=self._prober.loop is None,
+                )
+            self._checked_slopes[key] = loop
+            self.fallbacks += [] if loop is None else [loop]
+        return self._checked_slopes[key]
+
+    def _batched_outputs(self, known: Probe, data: Data, weights: Array) -> Array:
+        """Return the outputs ``(N, width)`` of a forward pass on the whole batch, as far as that fits."""
+        outputs = np.empty((len(data.rows), known.signature.width))
+        with known.function.borrowed(self._overrides), torch.no_grad():
+            for group in self._prober.groups(known, data):
+                batch = known.batch(data, group)
+                rows = real_rows(known.function(self._tensor(weights), batch))
+                outputs[group] = rows.reshape(len(batch), -1).numpy(force=True)
+        return outputs
+
+    def _require_batched_outputs(self, known: Probe, data: Data, weights: Array, by_sample: Array) -> None:
+        """Refuse mixing that the probe cannot see: at other weights, or at the layers' real outputs."""
+        is_probed = not self.function.layers and np.array_equal(weights, self.function.weights)
+        is_bare_layer = type(self.function.module) in (TorchLayer, QuantumLayer)
+        if is_probed or is_bare_layer or len(data.rows) == 1 or not self._inner.are_free_to_run:
+            return
+        alone, together = map(torch.from_numpy, (by_sample, self._batched_outputs(known, data, weights)))
+        if same_outputs(alone, together, known.tolerances.gradients):
+            return
+        # Huge weights, as in a run that diverges, amplify rounding just as they amplify a nudge.
+        nudged = weights * (1 + known.tolerances.nudge * generic(weights.shape, "cpu").numpy())
+        rounding = (together - torch.from_numpy(self._batched_outputs(known, data, nudged))).abs().max()
+        if not same_outputs(alone, together, known.tolerances.gradients, rounding):
+            raise ValueError(MIXES)
 
     def _tensor(self, array: Array) -> Any:
         return torch.tensor(np.ascontiguousarray(array), device=self.function.device)
-
-
-def _one_sample(function: Functional, weights: Any, sample: Any) -> Any:
-    return real_rows(function(weights, sample[None]))
 
 
 def _slices(length: int, step: int) -> Iterator[slice]:

@@ -15,7 +15,7 @@ from pennylane_qntk.nn.functional import Functional
 def redraw(function: Functional, blocks: Sequence[Block], draws: int, seed: int) -> list[Array]:
     """Return ``(draws, size)`` values for each block. The module and torch's generator stay as they are."""
     found = [np.empty((draws, block.original.numel())) for block in blocks]
-    with function.borrowed({}), torch.no_grad():
+    with function.borrowed({}), torch.random.fork_rng([]), torch.no_grad():
         scratch = _replace_tensors(function)
         torch.default_generator.manual_seed(seed)
         for draw in range(draws):

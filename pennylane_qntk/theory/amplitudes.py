@@ -1,12 +1,13 @@
 """Complex outputs as real ones, and the paper's complex kernels as views of the real theory.
 
 With the loss ``1/2 sum |eps|^2``, a model with ``M`` complex outputs trains exactly as the real model
-``[Re z; Im z]`` does, at the same learning rate. The paper works with ``[z; conj z]`` instead.
+``[Re z1, Im z1, Re z2, ...]`` does, at the same learning rate. The paper works with ``[z; conj z]`` instead.
 """
 
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from pennylane_qntk.arrays import Array, finite_array
 from pennylane_qntk.blas import inner_products
@@ -14,28 +15,30 @@ from pennylane_qntk.theory import checks
 
 
 def stack(array: Any, axis: int = 0) -> Array:
-    """Return the real parts followed by the imaginary parts along `axis`.
+    """Return each real part followed by its imaginary part along `axis`, as in the rows of a forecast.
 
     >>> stack([1 + 2j, 3j])
-    array([1., 0., 2., 3.])
+    array([1., 2., 0., 3.])
     """
     values = np.atleast_1d(finite_array(array, "array", allow_complex=True))
-    return np.concatenate([values.real, values.imag], axis=axis)
+    axis = normalize_axis_index(axis, values.ndim)
+    shape = (*values.shape[:axis], 2 * values.shape[axis], *values.shape[axis + 1 :])
+    return np.stack([values.real, values.imag], axis=axis + 1).reshape(shape)
 
 
 def unstack(array: Any, axis: int = 0) -> Array:
     """Return the complex array that `stack` turns into this one.
 
-    >>> unstack([1, 0, 2, 3])
+    >>> unstack([1, 2, 0, 3])
     array([1.+2.j, 0.+3.j])
     """
     values = np.atleast_1d(finite_array(array, "array"))
     if np.moveaxis(values, axis, 0).shape[0] % 2:
         raise ValueError(
             f"array has shape {values.shape}, but axis {axis} must have even length. "
-            "Give the real parts, then the imaginary parts."
+            "Give each real part, then its imaginary part."
         )
-    real, imaginary = np.split(values, 2, axis=axis)
+    real, imaginary = _parts(values, axis)
     return real + 1j * imaginary
 
 
@@ -75,7 +78,12 @@ def doubled_meta_kernel(mu_real: Any) -> Array:
             "Pass the meta-kernel of the stacked model."
         )
     for axis, unit in enumerate([1j, -1j, -1j]):
-        real, imaginary = np.split(tensor, 2, axis=axis)
+        real, imaginary = _parts(tensor, axis)
         turned = unit * imaginary
         tensor = np.concatenate([real + turned, real - turned], axis=axis)
     return tensor
+
+
+def _parts(stacked: Array, axis: int) -> tuple[Array, Array]:
+    real_rows = np.arange(0, stacked.shape[axis], 2)
+    return stacked.take(real_rows, axis), stacked.take(real_rows + 1, axis)

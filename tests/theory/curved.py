@@ -63,7 +63,7 @@ class WaveModel:
         """Take real steps. Complex models descend ``1/2 sum |eps|^2`` without any stacking."""
         weights = self.start if start is None else start
         if self.is_complex:
-            targets = targets[: self.rows // 2] + 1j * targets[self.rows // 2 :]
+            targets = targets[::2] + 1j * targets[1::2]
         for _ in range(steps):
             residuals = self.complex_outputs(weights)[: len(targets)] - targets
             residuals = residuals if self.is_complex else residuals.real

@@ -16,12 +16,14 @@ def doubled(array):
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_unstack_undoes_stack(axis):
     array = complex_array(2, 3, 4)
-    assert_array_equal(np.split(stack(array, axis), 2, axis), [array.real, array.imag])
+    assert_array_equal(
+        np.moveaxis(stack(array, axis), axis, -1), np.moveaxis(array, axis, -1).copy().view(float)
+    )
     assert_array_equal(unstack(stack(array, axis), axis), array)
 
 
 def test_real_and_empty_arrays_stack():
-    assert_array_equal(stack([1, 2]), [1, 2, 0, 0])
+    assert_array_equal(stack([1, 2]), [1, 0, 2, 0])
     assert stack(np.zeros((0, 3, 2)), axis=1).shape == (0, 6, 2)
 
 

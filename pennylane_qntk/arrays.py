@@ -1,5 +1,6 @@
 """Users' values in, checked NumPy arrays out, and results back in the user's array library."""
 
+import copy
 import math
 import numbers
 import sys
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _DOUBLE = np.dtype(np.float64)
+_EXACT_INTEGERS = 2**53
 _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 
@@ -61,9 +63,12 @@ def to_numpy(value: Any, name: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value
     if library_of(value) == "torch" and hasattr(value, "detach"):
-        tensor = value.detach()
+        tensor = value.detach().cpu()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
-    if isinstance(value, list | tuple) and _holds_tensors(value):
+    require_concrete(value, name)
+    if type(value) is np.ndarray and value.dtype == object and value.ndim:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and _needs_converting_by_item(value):
         value = [to_numpy(item, name) for item in value]
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Drop or fill them.")
@@ -73,6 +78,8 @@ def to_numpy(value: Any, name: str) -> Array:
             array = np.array(array.tolist())
     except ValueError as error:
         raise ValueError(f"{name} is ragged. Give every row the same length.") from error
+    if array.dtype.type.__module__ == "ml_dtypes":  # JAX's bfloat16 and its like
+        return array.astype(np.float64 if "float" in array.dtype.name else np.int64)
     if array.dtype.kind not in "biufc":
         entries = np.asarray(value, dtype=object).flat
         culprit = next((entry for entry in entries if not isinstance(entry, numbers.Number)), value)
@@ -80,12 +87,39 @@ def to_numpy(value: Any, name: str) -> Array:
     return array
 
 
-def _holds_tensors(values: Sequence[Any]) -> bool:
+def _needs_converting_by_item(values: Sequence[Any]) -> bool:
+    """Whether a list holds what ``np.asarray`` would fail on, or would strip of its mask."""
     return any(
-        _holds_tensors(item) if isinstance(item, list | tuple) else library_of(item) == "torch"
+        _needs_converting_by_item(item)
+        if isinstance(item, list | tuple)
+        else library_of(item) == "torch" or np.ma.isMaskedArray(item) or _tracing_library(item)
         for item in values
         if type(item) is not float
     )
+
+
+def require_concrete(value: Any, name: str) -> None:
+    """Refuse a value that autograd or JAX is tracing."""
+    if library := _tracing_library(value):
+        raise TypeError(
+            f"{name} is being traced by {library}, but results are differentiable only with torch, and "
+            "cannot be compiled. Pass the weights as torch tensors with requires_grad=True, or make this "
+            "call outside the function that is being transformed."
+        )
+
+
+def _tracing_library(value: Any) -> str | None:
+    if type(value).__module__.startswith("autograd."):
+        return "autograd (qp.grad)"
+    jax = sys.modules.get("jax")
+    return "JAX (jax.grad, jax.jit or jax.vmap)" if jax and isinstance(value, jax.core.Tracer) else None
+
+
+def copied(value: Any) -> Any:
+    """Return a copy of an array that could be changed in place, and anything else unchanged."""
+    if library_of(value) == "torch" and hasattr(value, "detach"):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    return copy.deepcopy(value) if isinstance(value, np.ndarray | list) else value
 
 
 def finite_array(value: Any, name: str, *, allow_complex: bool = False) -> Array:
@@ -96,6 +130,8 @@ def finite_array(value: Any, name: str, *, allow_complex: bool = False) -> Array
             raise TypeError(
                 f"{name} must be real, but has dtype {array.dtype}. Split it into two real parts."
             )
+        if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+            _require_exact_in_double(array, name)
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
     finite = np.isfinite(array)
     if np.count_nonzero(finite) != array.size:
@@ -103,6 +139,15 @@ def finite_array(value: Any, name: str, *, allow_complex: bool = False) -> Array
         where = f"{name}{list(index)}" if index else name
         raise ValueError(f"{where} is {array[index]}, but must be finite. Drop or replace it.")
     return array
+
+
+def _require_exact_in_double(integers: Array, name: str) -> None:
+    for value in integers[(integers > _EXACT_INTEGERS) | (integers < -_EXACT_INTEGERS)].tolist():
+        if float(value) != value:
+            raise ValueError(
+                f"{name} holds the integer {value}, which double precision would round. Reduce or split it "
+                "first, or convert it with astype(float) if its last digits do not matter."
+            )
 
 
 def positive_number(value: Any, name: str) -> float:
@@ -127,6 +172,11 @@ def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
 
 
+def device_for_doubles(tensor: Any) -> Any:
+    """Return a torch tensor's device, or the CPU in place of Apple's ``mps``, which has no float64."""
+    return sys.modules["torch"].device("cpu") if tensor.device.type == "mps" else tensor.device
+
+
 def converter_like(references: Sequence[Any]) -> Callable[[Any], Any]:
     """Return a function that moves NumPy arrays to the library and device of the first tensor given."""
     for reference in references:
@@ -135,7 +185,7 @@ def converter_like(references: Sequence[Any]) -> Callable[[Any], Any]:
     else:
         return lambda array: array
     if library == "torch":
-        torch, device = sys.modules["torch"], reference.device
+        torch, device = sys.modules["torch"], device_for_doubles(reference)
         return lambda array: torch.as_tensor(np.require(array, requirements=["C", "W"]), device=device)
     jax, device = sys.modules["jax"], reference.device
     # Without x64, JAX would round to single precision; NumPy keeps the digits.

@@ -116,3 +116,22 @@ def test_results_for_jax_keep_their_digits(x64, library):
         assert (library_of(result), result.tolist()) == (library, [0.1])
     finally:
         jax.config.update("jax_enable_x64", previous)
+
+
+class OnAppleGpu(torch.Tensor):
+    """Stands in for a tensor on ``mps``, which has no float64."""
+
+    device = torch.device("mps")
+
+    def double(self):
+        raise TypeError("no float64 here")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_results_for_a_device_without_doubles_go_to_the_cpu():
+    weights = torch.ones(2).as_subclass(OnAppleGpu)
+    assert to_numpy(weights, "weights").tolist() == [1, 1]
+    result = converter_like([weights])(np.array([0.1]))
+    assert (result.device.type, result.tolist()) == ("cpu", [0.1])

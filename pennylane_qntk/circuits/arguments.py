@@ -14,6 +14,7 @@ from pennylane_qntk.arrays import (
     array_type,
     finite_array,
     library_of,
+    require_concrete,
     to_numpy,
 )
 from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name, row_index
@@ -101,6 +102,20 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
     return Data(rows.view(np.float64), shape, array_type(value, given), name, columns, index)
 
 
+def require_same_index(data: Data, targets: Any) -> None:
+    """Refuse pandas targets whose index is not that of the data.
+
+    They are not aligned, because one index may have been reset while the order was kept.
+    """
+    index = None if data.row_index is None else row_index(targets)
+    if index is not None and len(index) == len(data.row_index) and not index.equals(data.row_index):
+        raise ValueError(
+            f"y and {data.name} have different indices, which begin {list(index[:5])} and "
+            f"{list(data.row_index[:5])}. Pass y.loc[{data.name}.index] to pair them by label, or "
+            "y.to_numpy() to pair them by position."
+        )
+
+
 def promoted(*batches: Data) -> list[Data]:
     """Return the batches in one type that holds the numbers of all, so that their rows can be joined.
 
@@ -126,6 +141,9 @@ class Call:
         self.data_library = "numpy" if data_name is None else library_of(slots[data_name])
         if data_name is not None:
             slots[data_name] = None
+        for name, value in slots.items():
+            if value is not None and type(value) is not np.ndarray:
+                _require_concrete_leaves(value, name)
         self.trained: list[str] = []
         self.originals: list[Any] = []
         self.weights = np.empty(0)
@@ -143,7 +161,7 @@ class Call:
             arrays.append(finite_array(given, name))
             start, end = end, end + given.size
             self.originals.append(leaf)
-            if name not in self.trained:
+            if name not in self.trained[-1:]:
                 self.trained.append(name)
             return Leaf(start, given.shape, array_type(leaf, given))
 
@@ -185,7 +203,10 @@ class Call:
         """Give flat weights, with any leading axes, the form of the trained argument (a tuple if several)."""
 
         def place(leaf: Any) -> Any:
-            return leaf.cut(weights) if type(leaf) is Leaf else leaf
+            if type(leaf) is not Leaf:
+                return leaf
+            # An array without axes still trains when it is passed back, which a NumPy scalar would not.
+            return leaf.cut(weights) if leaf.shape else weights[..., leaf.start]
 
         trees = tuple(_map_leaves(self.slots[name], place) for name in self.trained)
         return trees[0] if len(trees) == 1 else trees
@@ -242,7 +263,8 @@ class Binder:
                 list(others), _is_numeric if type(lone) is np.ndarray else _default_rule(others)
             )
             return call
-        chosen = {self._resolve(reference, list(slots), "argnums") for reference in self.argnums}
+        names = list(slots)
+        chosen = {self._resolve(reference, names, "argnums") for reference in self.argnums}
         if data_name in chosen:
             raise ValueError(
                 f"argnums={self.argnums} includes the data argument {data_name!r}. "
@@ -350,6 +372,14 @@ _PRECEDENCE = (
 )
 
 
+def _require_concrete_leaves(value: Any, name: str) -> None:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_concrete_leaves(item, name)
+    elif type(value) is not float:
+        require_concrete(value, name)
+
+
 def _is_numeric(leaf: Any) -> bool:
     return _kind(leaf) != "other"
 
@@ -361,9 +391,13 @@ def _kind(leaf: Any) -> str:
         return "float"
     if isinstance(leaf, int | np.integer):
         return "other" if isinstance(leaf, bool) else "integer"
-    if not (isinstance(leaf, list | tuple) or hasattr(leaf, "__array__")):
+    if isinstance(leaf, np.generic) or not (isinstance(leaf, list | tuple) or hasattr(leaf, "__array__")):
         return "other"
-    kind = (to_numpy(leaf, "an argument") if library_of(leaf) == "torch" else np.asarray(leaf)).dtype.kind
+    if library_of(leaf) == "torch":
+        kind = to_numpy(leaf, "an argument").dtype.kind
+    else:
+        dtype = np.asarray(leaf).dtype
+        kind = "f" if "float" in dtype.name else dtype.kind  # NumPy gives bfloat16 no kind
     if kind in "iu":
         return "integer list" if isinstance(leaf, list | tuple) else "integer array"
     return "float array" if kind in "fc" else "other"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import autograd.numpy as anp
 import numpy as np
 
-from pennylane_qntk.arrays import Array, library_of
+from pennylane_qntk.arrays import Array, device_for_doubles, library_of
 from pennylane_qntk.results.layout import Layout, View
-from pennylane_qntk.results.structure import paired, structure_of
+from pennylane_qntk.results.structure import Place, paired, structure_of
 
 
 class Terms(NamedTuple):
@@ -24,13 +24,15 @@ class Expansion:
     """``z + J a``, plus ``H[a, a] / 2`` at second order, where ``a`` is the change of the weights.
 
     Call it with weights in the form of `weights`, or as one flat vector. No circuit runs. The result is in
-    the library of the argument, and torch, JAX and ``qp.grad`` can differentiate it.
+    the library of the argument, and torch, JAX and ``qp.grad`` can differentiate it. JAX flattens a dict
+    by its sorted keys, so with JAX a flat vector is refused where that is not the order of the columns.
 
     Attributes:
         order: 1 for the linearised model, 2 for the quadratic one.
     """
 
-    def __init__(self, start: Array, train: Terms, test: Terms | None, view: View) -> None:
+    def __init__(self, start: Array, train: Terms, test: Terms | None, view: View, from_jax: bool) -> None:
+        self._from_jax = from_jax
         self.order = 1 if train.hessians is None else 2
         self._start, self._train, self._test, self._view = start, train, test, view
         self._structure = structure_of(view.unflatten, len(start))
@@ -71,9 +73,11 @@ class Expansion:
             library = importlib.import_module("jax.numpy") if "jax" in libraries else anp
             flat = library.concatenate([library.ravel(library.array(piece)) for piece in pieces])
             return flat - self._start, terms
-        torch, device = sys.modules["torch"], pieces[libraries.index("torch")].device
+        torch, device = sys.modules["torch"], device_for_doubles(pieces[libraries.index("torch")])
 
         def tensor(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.to(device).double()
             return None if value is None else torch.as_tensor(value, dtype=torch.float64, device=device)
 
         flat = torch.cat([tensor(piece).reshape(-1) for piece in pieces])
@@ -81,6 +85,8 @@ class Expansion:
 
     def _pieces(self, weights: Any) -> list[Any]:
         if getattr(weights, "shape", None) == self._start.shape:
+            if self._from_jax or library_of(weights) == "jax":
+                self._require_order_of_jax()
             return [weights]
         try:
             pairs = list(paired(self._structure, weights))
@@ -93,6 +99,16 @@ class Expansion:
                 f"or be one flat vector of {len(self._start)} numbers."
             )
         return [piece for _, piece in pairs]
+
+    def _require_order_of_jax(self) -> None:
+        leaves = sys.modules["jax"].tree.leaves(self._structure)
+        starts = [leaf.start for leaf in leaves if isinstance(leaf, Place)]
+        if starts != sorted(starts):
+            raise ValueError(
+                "A flat vector is ambiguous for these weights: JAX sorts the keys of a dict, but the columns "
+                "follow the order in which they were given. Pass the weights in the form of "
+                "expansion.weights, or make the expansion from a dict with sorted keys."
+            )
 
     def __repr__(self) -> str:
         return (

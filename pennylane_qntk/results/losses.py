@@ -10,6 +10,7 @@ import autograd
 import numpy as np
 
 from pennylane_qntk.arrays import Array, finite_array, to_numpy
+from pennylane_qntk.results.broadcasting import without_broadcasting
 from pennylane_qntk.results.layout import Layout
 from pennylane_qntk.theory.descent import Descent, Loss
 from pennylane_qntk.theory.losses import BinaryCrossEntropy, CrossEntropy, Objective, SquaredError
@@ -64,7 +65,8 @@ def read_targets(loss: Any, y: Any, layout: Layout) -> Array | None:
     if callable(loss):
         finite_array(y, "y")
         given = to_numpy(y, "y")
-        return given.astype(float if given.dtype.kind == "f" else given.dtype)
+        targets = given.astype(float if given.dtype.kind == "f" else given.dtype)
+        return without_broadcasting(loss, targets, layout.shape)
     targets = _class_probabilities(y, layout) if loss == "cross_entropy" else layout.targets(y)
     if (outside := targets[(targets < 0) | (targets > 1)]).size:
         raise ValueError(

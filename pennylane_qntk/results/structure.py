@@ -17,7 +17,7 @@ class Place:
 
     def cut(self, weights: Any) -> Any:
         piece = weights[..., self.start : self.start + math.prod(self.shape)]
-        return piece.reshape((*weights.shape[:-1], *self.shape))[()]
+        return piece.reshape((*weights.shape[:-1], *self.shape))
 
 
 class _Columns(np.ndarray):
@@ -30,12 +30,12 @@ def structure_of(unflatten: Callable[[Any], Any], size: int) -> Any:
             return leaf
         return Place(int(leaf.flat[0]) if leaf.size else 0, leaf.shape[1:])
 
-    return _mapped(unflatten(np.arange(size)[None].view(_Columns)), place)
+    return mapped(unflatten(np.arange(size)[None].view(_Columns)), place)
 
 
 def unflatten(structure: Any, weights: Any) -> Any:
     """Give flat weights, with any leading axes, this form."""
-    return _mapped(structure, lambda leaf: leaf.cut(weights) if isinstance(leaf, Place) else leaf)
+    return mapped(structure, lambda leaf: leaf.cut(weights) if isinstance(leaf, Place) else leaf)
 
 
 def paired(structure: Any, weights: Any) -> Iterator[tuple[Place, Any]]:
@@ -55,9 +55,19 @@ def paired(structure: Any, weights: Any) -> Iterator[tuple[Place, Any]]:
             yield from paired(item, given)
 
 
-def _mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+def leaves_by_path(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield each leaf of nested containers, after the keys and positions that lead to it."""
+    if isinstance(tree, dict | list | tuple):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves_by_path(item, (*path, key))
+    else:
+        yield path, tree
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """Return the same containers, with `function` applied to each leaf."""
     if isinstance(tree, dict):
-        return {key: _mapped(item, function) for key, item in tree.items()}
+        return {key: mapped(item, function) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([_mapped(item, function) for item in tree])
+        return getattr(tree, "_make", type(tree))([mapped(item, function) for item in tree])
     return function(tree)

@@ -1,6 +1,5 @@
 """Tangent kernels as functions of two batches, for kernel methods."""
 
-import copy
 import inspect
 import pickle
 import sys
@@ -10,12 +9,14 @@ from typing import Any, Self
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, library_of, to_numpy
+from pennylane_qntk.arrays import Array, copied, to_numpy
 from pennylane_qntk.blas import inner_products
-from pennylane_qntk.circuits.arguments import AUTO, Binder, leaves_of
+from pennylane_qntk.circuits.arguments import AUTO, Binder
+from pennylane_qntk.circuits.labels import positions_by_name
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.pickling import dumps
 from pennylane_qntk.results.history import History
+from pennylane_qntk.results.structure import Place, leaves_by_path, mapped, structure_of
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.weight_batches import WeightBatches
@@ -42,12 +43,16 @@ class TangentKernel:
            [6.]])
     """
 
+    # Where each array of a QNode's `_points` lies in the trained arguments.
+    _paths: list[tuple[Any, ...]] | None = None
+
     def __init__(
         self, model: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         self.model, self._options = model, options
         self._transformed = apply(model, self._kernel, ("_other",), options)
-        self._args, self._kwargs = _copied(args), _copied(dict(kwargs or {}))
+        # An optimiser may go on to change the arrays in place.
+        self._args, self._kwargs = mapped(args, copied), mapped(dict(kwargs or {}), copied)
         # For each array of weights, its values at every point that the mean runs over.
         self._points: dict[str, Array] | list[Array] | None = None
         self._position, self._data_name, self._constants = 0, "", {}
@@ -74,11 +79,12 @@ class TangentKernel:
     def _kernel(self, problem: Problem, _other: Any) -> Array:
         data, points, batches = problem.data, self._flat_points(problem), WeightBatches(problem)
         other = data if _other is None else problem.other_data(_other, "X2")
-        is_square = other.kind == data.kind and np.array_equal(other.rows, data.rows)
+        is_square = other.type.dtype == data.type.dtype and np.array_equal(other.rows, data.rows)
         shape = len(data.rows), len(other.rows)
         what = f"A {shape[0]} x {shape[1]} kernel"
         require(16 * shape[0] * shape[1], problem.model.max_memory, what, "Pass fewer samples")
-        problem.require_budget((data, 1, len(points)), (None if is_square else other, 1, len(points)))
+        runs = len(points) * (problem.model.measurement_runs if is_square else 1)
+        problem.require_budget((data, 1, runs), (None if is_square else other, 1, runs))
         total = np.zeros(shape)
         second = 0 if is_square else 2 * problem.layout(other).rows * points.shape[1]
         for chunk in batches.chunks(points, data, second):
@@ -102,6 +108,7 @@ class TangentKernel:
             expected = {block.names[0]: shape for block, shape in zip(blocks, expected, strict=True)}
             found: Any = {name: values.shape[1:] for name, values in points.items()}
         else:
+            points = self._in_order_of_columns(points, problem)
             found = [values.shape[1:] for values in points]
         if found != expected:
             raise ValueError(
@@ -110,6 +117,20 @@ class TangentKernel:
             )
         arrays = [points[name] for name in expected] if isinstance(points, dict) else points
         return np.hstack([values.reshape(len(values), -1) for values in arrays], dtype=float)
+
+    def _in_order_of_columns(self, points: list[Array], problem: Problem) -> list[Array]:
+        """Match the arrays by their keys, as a dict may be in another order than it was in training."""
+        if self._paths is None:
+            return points
+        structure = structure_of(problem.view(None).unflatten, len(problem.weights))
+        paths = [path for path, leaf in leaves_by_path(structure) if isinstance(leaf, Place)]
+        order = positions_by_name(self._paths, paths)
+        if order is None:
+            raise ValueError(
+                f"The history holds weights at {self._paths}, but the model trains {paths}. Make the kernel "
+                "from the model, the arguments and the argnums= that gave those weights."
+            )
+        return [points[place] for place in order]
 
     def _require_same_constants(self) -> None:
         now = _constants_of(self.model)
@@ -184,10 +205,12 @@ class PathKernel(TangentKernel):
         def is_recorded(leaf: Any) -> bool:
             return getattr(leaf, "shape", ())[:1] == (records,)
 
-        self._points = [to_numpy(leaf, "history").copy() for leaf in leaves_of(tree) if is_recorded(leaf)]
+        recorded = {path: leaf for path, leaf in leaves_by_path(tree) if is_recorded(leaf)}
+        self._paths = list(recorded)
+        self._points = [to_numpy(leaf, "history").copy() for leaf in recorded.values()]
         if not args and not kwargs:
-            start = _mapped(
-                tree, lambda leaf: to_numpy(leaf, "history")[0].copy() if is_recorded(leaf) else leaf
+            start = mapped(
+                tree, lambda leaf: np.array(to_numpy(leaf, "history")[0]) if is_recorded(leaf) else leaf
             )
             parameters = inspect.signature(model.func).parameters.values()
             others = sum(p.default is p.empty and p.name != self._data_name for p in parameters)
@@ -212,22 +235,3 @@ def _data_slot(qnode: Any, inputs: Any) -> tuple[int, str]:
 def _constants_of(module: Any) -> dict[str, Array]:
     frozen = [(name, value) for name, value in module.named_parameters() if not value.requires_grad]
     return {name: to_numpy(value, name).copy() for name, value in [*frozen, *module.named_buffers()]}
-
-
-def _mapped(tree: Any, function: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _mapped(item, function) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([_mapped(item, function) for item in tree])
-    return function(tree)
-
-
-def _copied(tree: Any) -> Any:
-    """Copy the arrays, which an optimiser may go on to change in place."""
-
-    def copied(leaf: Any) -> Any:
-        if library_of(leaf) == "torch":
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-    return _mapped(tree, copied)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from pennylane_qntk.arrays import Array, finite_array, one_of
+from pennylane_qntk.arrays import Array, finite_array, library_of, one_of
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.expansion import Expansion, Terms
@@ -35,6 +35,7 @@ def linearize(model: Any = None, /, *, order: int = 1, **options: Any) -> Any:
     array([0.98])
     """
     one_of(order, "order", (1, 2))
+    order = int(order)
 
     def compute(problem: Problem, x_test: Any = None) -> Expansion:
         test = None if x_test is None else problem.other_data(x_test, "x_test")
@@ -49,7 +50,10 @@ def linearize(model: Any = None, /, *, order: int = 1, **options: Any) -> Any:
             hessians = problem.hessian_along(data, np.eye(size)) if order == 2 else None
             return Terms(*problem.jacobian(data), hessians)
 
-        return Expansion(problem.weights, terms(problem.data), None if test is None else terms(test), view)
+        from_jax = any(library_of(block.original) == "jax" for block in problem.blocks())
+        return Expansion(
+            problem.weights, terms(problem.data), None if test is None else terms(test), view, from_jax
+        )
 
     return apply(model, compute, ("x_test",), options)
 

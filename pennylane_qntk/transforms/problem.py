@@ -120,13 +120,6 @@ class Problem:
     def jacobian(self, data: Data) -> tuple[Array, Array]:
         return self.model.jacobian(data, self.weights)
 
-    def estimate(self, data: Data, draws: int) -> tuple[Array, Array, Array | None]:
-        """Return the outputs, the Jacobian, and draws of its shot noise if it has any."""
-        if self.model.is_exact:
-            return (*self.jacobian(data), None)
-        outputs, jacobian, noise = self.model.noisy_jacobian(data, self.weights, draws)
-        return outputs, jacobian, noise.jacobian_draws
-
     def require_budget(self, *needs: tuple[Data | None, int, int]) -> None:
         """Refuse a run before its first job. A need is (data or None, order of derivative, times)."""
         self.layout(self.data)  # reading the circuit shows whether it has shots

@@ -31,6 +31,22 @@ class Readout(NamedTuple):
     measurement: Any
     terms: tuple[Any, ...] = ()
     parameters: tuple[Any, ...] = ()
+    has_shots: bool = False
+
+
+class Repeated:
+    """Marks a measurement that must not share its shots with the others.
+
+    The square of one sampled mean is too large, and so are its derivatives. A product of two is unbiased.
+    """
+
+
+class RepeatedExpectation(Repeated, ExpectationMP):
+    pass
+
+
+class RepeatedProbability(Repeated, ProbabilityMP):
+    pass
 
 
 def split(measurement: Any, shots: Any) -> Readout:
@@ -53,7 +69,7 @@ def split(measurement: Any, shots: Any) -> Readout:
             f"differentiate. Name at most {_MAX_PROBABILITY_WIRES} wires in qp.probs."
         )
     if measurement.obs is None:
-        return Readout(measurement)
+        return Readout(measurement, has_shots=bool(shots))
     if kind is ProbabilityMP:
         if varies(measurement.obs):
             raise Untraceable(
@@ -61,7 +77,7 @@ def split(measurement: Any, shots: Any) -> Readout:
             )
         return Readout(ProbabilityMP(obs=in_numpy(measurement.obs)))
     coefficients, terms = zip(*_terms(measurement.obs), strict=True)
-    return Readout(measurement, terms, coefficients)
+    return Readout(measurement, terms, coefficients, bool(shots))
 
 
 def _terms(observable: Any) -> list[tuple[Any, Any]]:
@@ -92,11 +108,11 @@ def assemble(readout: Readout, measure: Callable[[Any], Any]) -> Any:
     """Return the traced result of `readout`, given `measure`, which returns traced linear outcomes."""
     measurement = readout.measurement
 
-    def expectation(observable: Any) -> Any:
+    def expectation(observable: Any, kind: type = ExpectationMP) -> Any:
         words = observable.pauli_rep
         if words is not None and not any(words):  # a multiple of the identity
             return float(np.real(sum(words.values())))
-        return measure(ExpectationMP(obs=observable))
+        return measure(kind(obs=observable))
 
     if type(measurement) is Amplitudes:
         parts = measure(measurement)
@@ -114,14 +130,15 @@ def assemble(readout: Readout, measure: Callable[[Any], Any]) -> Any:
         return sum(parts) / 2 ** len(wires)
     if measurement.obs is None:  # a value for each bit string, of the wires or of mid-circuit measurements
         if measurement.mv is None:
-            chances = measure(ProbabilityMP(wires=measurement.wires))
+            bits = {"wires": measurement.wires}
         else:
-            chances = measure(
-                ProbabilityMP(obs=[qp.ops.MeasurementValue([m]) for m in measurement.mv.measurements])
-            )
-        values = finite_array(measurement.eigvals(), "eigvals")
-        mean, square = chances @ values, chances @ values**2
-        return mean if type(measurement) is ExpectationMP else square - mean * mean
+            bits = {"obs": [qp.ops.MeasurementValue([m]) for m in measurement.mv.measurements]}
+        chances, values = measure(ProbabilityMP(**bits)), finite_array(measurement.eigvals(), "eigvals")
+        mean = chances @ values
+        if type(measurement) is ExpectationMP:
+            return mean
+        again = measure(RepeatedProbability(**bits)) @ values if readout.has_shots else mean
+        return chances @ values**2 - mean * again
     pairs = list(zip((weight.real for weight in readout.parameters), readout.terms, strict=True))
     mean = sum(weight * expectation(term) for weight, term in pairs)
     if type(measurement) is ExpectationMP:
@@ -133,7 +150,9 @@ def assemble(readout: Readout, measure: Callable[[Any], Any]) -> Any:
         * expectation(_symmetric_product(pairs[i][1], pairs[j][1]))
         for i, j in itertools.combinations_with_replacement(range(len(pairs)), 2)
     )
-    return square - mean * mean
+    if not readout.has_shots:
+        return square - mean * mean
+    return square - mean * sum(weight * expectation(term, RepeatedExpectation) for weight, term in pairs)
 
 
 def _symmetric_product(a: Any, b: Any) -> Any:

@@ -12,13 +12,17 @@ import torch
 from pennylane_qntk.arrays import Array, converter_like, one_of, to_numpy, whole_number
 from pennylane_qntk.blas import inner_products, quiet_blas
 from pennylane_qntk.engines.circuit_model import NotFiniteError
+from pennylane_qntk.engines.memory import TooLarge, require
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.nn.module_model import ModuleModels
-from pennylane_qntk.results.history import History, Record
+from pennylane_qntk.results.history import History, Record, record_bytes
 from pennylane_qntk.results.layout import Layout, View
-from pennylane_qntk.results.measurement import measure
+from pennylane_qntk.results.measurement import Measurement, jacobians_held, measure
 from pennylane_qntk.theory.descent import Descent
-from pennylane_qntk.theory.spectrum import Spectrum
+from pennylane_qntk.theory.spectrum import Spectrum, factoring_entries
+
+_BLOCK_BYTES = 1 << 24
+_SCALARS_BYTES = 500
 
 
 class KernelMonitor:
@@ -41,7 +45,8 @@ class KernelMonitor:
     Attributes:
         scalars: For each recorded step, a dict of floats: ``max_eigenvalue``, ``min_eigenvalue`` (the least
             that is not zero), ``trace``, ``rank``, ``drift`` (``|K - K_0| / |K_0|`` in the Frobenius
-            norm), and with targets ``loss`` and ``alignment`` (``y K y / (|K| |y|^2)``).
+            norm), and with targets ``loss`` and ``alignment`` (``y K y / (|K| |y|^2)``). With shots they
+            are those of the unbiased kernel, and ``rank`` counts the modes that the shots resolve.
 
     >>> import torch
     >>> model, X = torch.nn.Linear(2, 1), torch.eye(2)
@@ -72,6 +77,8 @@ class KernelMonitor:
             raise TypeError(f"optimizer must be a torch optimiser or None, got a {type(optimizer).__name__}.")
         if not callable(loss):
             one_of(loss, "loss", ("mean", "sum"))
+        if log is not None and not callable(log):
+            raise TypeError(f"log must be a function of (scalars, step), got {log!r}.")
         self._every, self._loss, self._log = whole_number(every, "every"), loss, log
         options.setdefault("progress", False)
         self._models = ModuleModels(model, Options(**options))
@@ -81,10 +88,12 @@ class KernelMonitor:
         signature = start.signature(call.data, call.weights)
         layout = Layout((len(self._x), *signature.shape), signature.is_complex)
         self._view, self._tracked = (
-            View(layout, None, converter_like(call.originals), call.unflatten),
+            View(layout, None, converter_like(call.originals), call.unflatten, None, start.max_memory),
             call.originals,
         )
         self._targets = None if self._y is None else layout.targets(_one_hot(self._y, layout.shape))
+        if self._targets is not None and not start.is_exact:  # a faulty loss should cost no shots
+            self._loss_of(layout.stand_in())
         self._records: list[Record] = []
         self._steps, self._status = 0, "finished"
         self.scalars: dict[int, dict[str, float]] = {}
@@ -112,21 +121,23 @@ class KernelMonitor:
         return History(losses.tolist(), records, self._status, self._view)
 
     def step(self) -> None:
-        """Count one update, and record if that is due. A model that has diverged ends the recording."""
+        """Count one update, and record if that is due. Divergence or a full memory ends the recording."""
         self._steps += 1
-        if self._steps % self._every or self._status == "diverged":
+        if self._steps % self._every or self._status != "finished":
             return
         try:
             if not all(parameter.isfinite().all() for parameter in self._tracked):
                 raise NotFiniteError("A weight is not finite.")
             self.record()
-        except NotFiniteError as error:
-            self._status = "diverged"
+        except (NotFiniteError, TooLarge) as error:
+            self._status = "diverged" if isinstance(error, NotFiniteError) else "interrupted"
             warnings.warn(f"The monitor stopped at step {self._steps}. {error}", RuntimeWarning, stacklevel=2)
 
     def record(self) -> dict[str, float]:
         """Record the present step, due or not, and return its scalars."""
         model, call = self._models([self._x], {}, evaluation=True)
+        self._require_room(model, len(call.weights))
+        model.require_budget([(call.data, 1, model.measurement_runs)], call.weights)
         with _same_shots_afterwards(model.function.layers.values()):
             measured = measure(model, call.data, call.weights)
         outputs, jacobian, bias = measured.outputs, measured.jacobian, measured.kernel_bias()
@@ -139,7 +150,7 @@ class KernelMonitor:
         if self._records and self._records[-1].step == self._steps:
             self._records.pop()
         self._records.append(Record(self._steps, weights, outputs, jacobian, None, bias))
-        scalars = self.scalars[self._steps] = self._summary(outputs, jacobian)
+        scalars = self.scalars[self._steps] = self._summary(self._records[-1], measured)
         if self._log is not None:
             self._log(dict(scalars), self._steps)
         return scalars
@@ -155,33 +166,72 @@ class KernelMonitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _summary(self, outputs: Array, jacobian: Array) -> dict[str, float]:
-        layout, first = self._view.train, self._records[0].jacobian
-        eigenvalues = layout.eigenvalues(Spectrum.of_jacobian(jacobian).eigenvalues)
-        kernel, start = inner_products(jacobian, jacobian), inner_products(first, first)
+    def _require_room(self, model: Any, weights: int) -> None:
+        layout, has_shots, count = self._view.train, not model.is_exact, len(self._records) + 1
+        record = record_bytes(layout, min(layout.rows, weights), weights, has_shots) + _SCALARS_BYTES
+        kernels = 2 * layout.kernel_numbers(layout.rows, weights) if has_shots else 0
+        working = jacobians_held(model) * layout.rows * weights + max(
+            factoring_entries(layout.rows, weights), kernels
+        )
+        what = f"Record {count} of a kernel on {layout.rows} outputs"
+        require(
+            count * record + 8 * working, model.max_memory, what, "Use a smaller probe batch, raise every"
+        )
+
+    def _summary(self, record: Record, measured: Measurement) -> dict[str, float]:
+        layout, targets = self._view.train, self._targets
+        spectrum = Spectrum.of_jacobian(record.jacobian, noise_floor=measured.noise_floor() or None)
+        if record.bias is None:
+            eigenvalues = layout.eigenvalues(spectrum.eigenvalues)
+        else:
+            with quiet_blas(layout.rows**3):
+                eigenvalues = np.linalg.eigvalsh(layout.unbiased_kernel(record.jacobian, record.bias))[::-1]
+        size, start, change, along_targets = self._kernel_sums(record)
         scalars = {
             "max_eigenvalue": eigenvalues.max(initial=0),
-            "min_eigenvalue": eigenvalues[-1] if len(eigenvalues) else 0,
+            "min_eigenvalue": eigenvalues[spectrum.rank - 1] if spectrum.rank else 0,
             "trace": eigenvalues.sum(),
-            "rank": len(eigenvalues),
-            "drift": _ratio(np.linalg.norm(kernel - start), np.linalg.norm(start)),
+            "rank": spectrum.rank,
+            "drift": _ratio(change**0.5, start**0.5),
         }
-        if (targets := self._targets) is not None:
-            scalars["alignment"] = _ratio(
-                targets @ kernel @ targets, np.linalg.norm(kernel) * (targets @ targets)
-            )
-            scalars["loss"] = self._loss_of(outputs, targets)
+        if targets is not None:
+            scalars["alignment"] = _ratio(along_targets, size**0.5 * (targets @ targets))
+            scalars["loss"] = self._loss_of(record.outputs) - measured.loss_bias(self._loss_of)
         return {name: float(value) for name, value in scalars.items()}
 
-    def _loss_of(self, outputs: Array, targets: Array) -> Any:
-        layout, convert = self._view.train, self._view.convert
+    def _kernel_sums(self, record: Record) -> Array:
+        """Return ``|K|^2``, ``|K_0|^2``, ``|K - K_0|^2`` and ``y K y``, from a few rows of each at a time."""
+        samples, rows = len(self._x), self._view.train.rows
+        width, sums = rows // samples, np.zeros(4)
+        targets = np.zeros(rows) if self._targets is None else self._targets
+        step = max(1, min(_BLOCK_BYTES, self._view.memory_limit // 16) // (8 * rows * width))
+        for first in range(0, samples, step):
+            chosen = range(first, min(first + step, samples))
+            now, start = (_kernel_rows(each, chosen, width) for each in (record, self._records[0]))
+            along = targets[first * width : chosen.stop * width] @ now @ targets
+            sums += [*(np.vdot(part, part) for part in (now, start, now - start)), along]
+        return sums
+
+    def _loss_of(self, outputs: Array) -> float:
+        layout, convert, targets = self._view.train, self._view.convert, self._targets
+        assert targets is not None
         if not callable(self._loss):
             descent = Descent(learning_rate=1, n_outputs=layout.rows, loss=self._loss)  # type: ignore[arg-type]
-            return descent.loss_of(outputs - targets)
+            return float(descent.loss_of(outputs - targets))
         assert self._y is not None
         y = layout.outputs(targets) if self._y.size == math.prod(layout.shape) else self._y.astype(np.int64)
         with torch.no_grad():
-            return self._loss(convert(layout.outputs(outputs).copy()), convert(y.copy()))
+            return float(self._loss(convert(layout.outputs(outputs).copy()), convert(y.copy())))
+
+
+def _kernel_rows(record: Record, samples: range, width: int) -> Array:
+    """Return these samples' rows of the unbiased kernel of the real outputs."""
+    own = slice(samples.start * width, samples.stop * width)
+    kernel = inner_products(record.jacobian[own], record.jacobian)
+    if record.bias is not None:
+        real = Layout((len(samples), width), is_complex=False)
+        real.remove_bias(kernel[:, own], record.bias[samples.start : samples.stop])
+    return kernel
 
 
 def _one_hot(y: Array, shape: tuple[int, ...]) -> Array:

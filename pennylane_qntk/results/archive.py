@@ -14,7 +14,7 @@ from pennylane_qntk.arrays import Array, to_numpy
 from pennylane_qntk.files import replacing
 from pennylane_qntk.results.structure import Place
 
-FORMAT, VERSION = "pennylane-qntk", 1
+FORMAT, VERSION = "pennylane-qntk", 2
 _HEADER = "header.json"
 _CHUNK_BYTES = 1 << 20
 

@@ -9,9 +9,11 @@ import numpy as np
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.results.layout import Layout, View
 from pennylane_qntk.theory import Estimate, FrozenDynamics
-from pennylane_qntk.theory.moments import JointMoments, RunningMoments, joint_moments
+from pennylane_qntk.theory.moments import JointMoments, RunningMoments, covariance_of, mean_of
 
 _BLOCK_NUMBERS = 1 << 20
+# The running sums, before and after a member is added, and their terms.
+_LOSS_COPIES = 16
 # A variance below this share of the mean square is rounding.
 _ROUNDING = 1e-16
 
@@ -41,19 +43,27 @@ class EnsembleForecast:
     def loss(self, t: Any) -> Estimate:
         """Return the mean of the members' training losses, which exceeds the loss of their mean output."""
         losses, times = RunningMoments(), self.members[0].descent.times(t)
+        self._view.require_room(_LOSS_COPIES * times.size, f"The loss at {times.size} steps", "Ask for fewer")
         for member in self.members:
-            losses.add(member.loss(times)[None])
+            block = self._steps_in_block(4 * member.spectrum.rank + 1)
+            losses.add(member.descent.at(times, member.loss, block=block)[None])
         return Estimate(*(self._view.convert(np.asarray(part))[()] for part in losses.result().mean))
 
     def _moments(self, t: Any, read: Callable[[FrozenDynamics, Any], Array], layout: Layout) -> JointMoments:
         times, rows = self.members[0].descent.times(t), layout.rows
         flat = np.atleast_1d(times)
+        self._view.require_room(
+            2 * len(flat) * rows * (rows + 1) + 5 * len(self.members) * rows,
+            f"The covariance of {rows} outputs at {len(flat)} steps",
+            "Ask for fewer steps, or take the outputs from members",
+        )
         means, covariances = np.empty((2, len(flat), rows)), np.empty((2, len(flat), rows, rows))
-        step, is_dominated = max(1, _BLOCK_NUMBERS // (len(self.members) * rows)), False
+        step, is_dominated = self._steps_in_block(len(self.members) * rows), False
         for start in range(0, len(flat), step):
             block = np.stack([read(member, flat[start : start + step]) for member in self.members], axis=1)
             for index, outputs in enumerate(block, start):
-                means[:, index], covariances[:, index] = joint_moments(outputs)
+                means[:, index] = mean_of(outputs)
+                covariance_of(outputs, outputs, covariances[:, index])
                 is_dominated |= _one_draw_dominates(outputs)
         if is_dominated:
             warnings.warn(
@@ -68,6 +78,9 @@ class EnsembleForecast:
             Estimate(*(convert(part.reshape(shape + layout.shape)) for part in means)),
             Estimate(*(convert(part.reshape(*shape, rows, rows)) for part in covariances)),
         )
+
+    def _steps_in_block(self, numbers_per_step: int) -> int:
+        return max(1, min(_BLOCK_NUMBERS, self._view.memory_limit // 128) // numbers_per_step)
 
     def __repr__(self) -> str:
         return f"<EnsembleForecast: {len(self.members)} draws, starting loss {self.loss(0)}>"

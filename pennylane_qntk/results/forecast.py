@@ -1,11 +1,18 @@
 """A forecast of gradient descent, in the model's own shapes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from pennylane_qntk.arrays import Array
 from pennylane_qntk.results.forecast_inputs import ForecastInputs
 from pennylane_qntk.results.layout import View
 from pennylane_qntk.theory import Reliability
+
+# The arrays of outputs or weights that are held for each step of a block, and those of checking the steps.
+_WORKING_COPIES, _TIME_COPIES = 4, 3
 
 
 class Forecast:
@@ -38,30 +45,64 @@ class Forecast:
     slowest_rate = property(lambda self: self.dynamics.slowest_rate)
 
     def loss(self, t: Any) -> Any:
-        """Return the training loss."""
-        return self._convert(self.dynamics.loss(t))
+        """Return the training loss. With shots, a quadratic one is unbiased and so can be negative."""
+        return self._convert(self._at(t, self.dynamics.loss, 1))
 
     def train(self, t: Any) -> Any:
         """Return the outputs on the training data, shape ``(N,)`` or ``(N, d)``."""
-        return self._convert(self._layout.outputs(self.dynamics.train(t)))
+        return self._convert(self._layout.outputs(self._at(t, self.dynamics.train, self._layout.rows)))
 
     def residuals(self, t: Any) -> Any:
         """Return the training outputs minus the targets."""
-        return self._convert(self._layout.outputs(self.dynamics.residuals(t)))
+        return self._convert(self._layout.outputs(self._at(t, self.dynamics.residuals, self._layout.rows)))
 
     def test(self, t: Any) -> Any:
         """Return the outputs on ``x_test``."""
         if self._test_layout is None:
             raise ValueError("This forecast has no test points. Pass x_test= when you make it.")
-        return self._convert(self._test_layout.outputs(self.dynamics.test(t)))
+        return self._convert(
+            self._test_layout.outputs(self._at(t, self.dynamics.test, self._test_layout.rows))
+        )
 
     def weights(self, t: Any) -> Any:
         """Return the weights in the form they were given, or a tuple if several arguments train."""
-        return self.view.weights(self.inputs.weights + self.dynamics.displacement(t))
+        copies = 1 if self.view.rescaling is None else 2
+        flat = self._at(t, self.dynamics.displacement, copies * len(self.inputs.weights))
+        flat += self.inputs.weights
+        return self.view.weights(flat)
 
     def reliability(self, t: float = math.inf) -> Reliability:
         """Say how far the forecast can be trusted at step `t`; see `pennylane_qntk.theory.Reliability`."""
-        return self.dynamics.reliability(t)
+        return self.dynamics.reliability(self._times(t, 0))
+
+    def _times(self, t: Any, numbers: int) -> Array:
+        """Return checked times, if there is room for this many `numbers` at each."""
+        count = len(t) if isinstance(t, list | tuple | range) else math.prod(getattr(t, "shape", ()))
+        self.view.require_room(
+            count * (numbers + _TIME_COPIES), f"A forecast at {count} steps", "Ask for fewer"
+        )
+        times: Array = self.dynamics.descent.times(t)
+        table = self.dynamics.working_entries(np.atleast_1d(times))
+        what, fix = 'theory="dqntk" before its limit', "Ask for math.inf or pass fewer samples"
+        self.view.require_room(count * numbers + table, what, fix)
+        return times
+
+    def _at(self, t: Any, read: Callable[[Array], Array], numbers: int) -> Array:
+        """Call `read` on blocks of the times, whose working arrays are small beside `max_memory`."""
+        times = self._times(t, numbers)
+        width = (
+            self._layout.rows
+            + len(self.inputs.weights)
+            + (self._test_layout.rows if self._test_layout else 0)
+        )
+        block = max(1, self.view.memory_limit // 4 // (8 * _WORKING_COPIES * width))
+        if times.size <= block:
+            return read(times)
+        # The latest time goes first, so that a table which depends on it is built once.
+        result = np.empty((len(times), *read(times[times < math.inf].max(initial=0)).shape))
+        for start in range(0, len(times), block):
+            result[start : start + block] = read(times[start : start + block])
+        return result
 
     def __repr__(self) -> str:
         floor = self.loss_floor

@@ -23,7 +23,8 @@ class ForecastInputs:
     """The settings, and the flat outputs and derivatives at the starting weights.
 
     ``theory="hessian"`` needs `curvature`. ``theory="dqntk"`` needs `derivatives`: those of the Jacobian
-    along each row of `directions`, which are orthonormal and span the Jacobian's rows.
+    along each row of `directions`, which are orthonormal and span the Jacobian's rows. With shots,
+    `output_errors` and `error_shares` are the noise of `outputs`, as `Dynamics.remove_loss_bias` takes it.
     """
 
     theory: str
@@ -43,12 +44,20 @@ class ForecastInputs:
     directions: Array | None = None
     derivatives: Array | None = None
     test_derivatives: Array | None = None
+    output_errors: Array | None = None
+    error_shares: Array | None = None
 
     @functools.cached_property
     def frozen(self) -> FrozenDynamics:
         return FrozenDynamics.from_jacobian(self.jacobian, self.outputs, self.targets, **self._settings)
 
     def dynamics(self, layout: Layout) -> Dynamics:
+        dynamics = self._of_theory(layout)
+        if self.output_errors is not None and self.error_shares is not None:
+            dynamics.remove_loss_bias(self.output_errors, self.error_shares)
+        return dynamics
+
+    def _of_theory(self, layout: Layout) -> Dynamics:
         if not has_closed_form(self.loss, self.rule):
             objective = objective_of(self.loss, self.loss_library, self.targets, layout, lambda: self.outputs)
             return SteppedDynamics(self.jacobian, self.outputs, objective, self.rule, **self._shared)

@@ -8,7 +8,10 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, whole_number
 from pennylane_qntk.blas import quiet_blas
-from pennylane_qntk.results.layout import View
+from pennylane_qntk.results.layout import Layout, View
+
+# The tuple, and the headers of its arrays.
+_RECORD_OBJECT_BYTES = 800
 
 
 class Record(NamedTuple):
@@ -20,6 +23,12 @@ class Record(NamedTuple):
     jacobian: Array
     test_outputs: Array | None
     bias: Array | None = None  # of the kernel, from shot noise
+
+
+def record_bytes(layout: Layout, columns: int, others: int, has_shots: bool) -> int:
+    """Return the size of a `Record` whose Jacobian has these `columns`, with `others` numbers beside it."""
+    bias = has_shots * layout.rows**2 // layout.shape[0]
+    return 8 * (layout.rows * (columns + 1) + others + bias) + _RECORD_OBJECT_BYTES
 
 
 class History:
@@ -63,16 +72,21 @@ class History:
         shape = self.records[0].jacobian.shape
         with quiet_blas(shape[0] * shape[1] * min(shape)):
             if self.records[0].bias is not None:
-                found = [
-                    np.linalg.eigvalsh(self._kernel(record))[::-1][: min(shape)] for record in self.records
-                ]
-                return self._convert(np.array(found))
+                self._require_room(
+                    2, "Factoring", "With shots, the eigenvalues need it. Train on fewer samples"
+                )
+                found = np.empty((len(self.records), min(shape)))
+                for row, record in zip(found, self.records, strict=True):
+                    row[:] = np.linalg.eigvalsh(self._kernel(record))[::-1][: len(row)]
+                return self._convert(found)
             singular_values = [np.linalg.svdvals(record.jacobian) for record in self.records]
         return self._convert(self._layout.eigenvalues(np.square(singular_values)))
 
     def kernel(self, step: int = -1) -> Any:
         """Return the kernel at a recorded step. A negative one counts back from the last step."""
-        return self._convert(self._kernel(self._record(step)))
+        record = self._record(step)
+        self._require_room(1, "Forming", "Use kernel_entries")
+        return self._convert(self._kernel(record))
 
     def kernel_entries(self, entries: Sequence[tuple[int, int]]) -> Any:
         """Return the kernel's ``(row, column)`` entries at each record, shape ``(records, len(entries))``."""
@@ -84,11 +98,18 @@ class History:
             or not (abs(pairs + 0.5) < size).all()
         ):
             raise ValueError(f"entries must list (row, column) pairs below {size}, got {entries!r}.")
-        found = [
-            self._layout.kernel_entries(r.jacobian, *pairs.T) if r.bias is None else self._kernel(r)[*pairs.T]
-            for r in self.records
-        ]
-        return self._convert(np.array(found))
+        count, is_complex = len(self.records), self._layout.is_complex
+        what = f"{len(pairs)} entries at {count} records"
+        self.view.require_room((count + 4) * len(pairs) * (1 + is_complex), what, "Ask for fewer entries")
+        found = np.empty((count, len(pairs)), complex if is_complex else float)
+        for row, record in zip(found, self.records, strict=True):
+            row[:] = self._layout.kernel_entries(record.jacobian, record.bias, *pairs.T)
+        return self._convert(found)
+
+    def _require_room(self, kernels: int, action: str, fix: str) -> None:
+        rows, weights = self.records[0].jacobian.shape
+        numbers = kernels * self._layout.kernel_numbers(rows, weights)
+        self.view.require_room(numbers, f"{action} a {rows} x {rows} kernel", fix)
 
     def _kernel(self, record: Record) -> Array:
         return self._layout.unbiased_kernel(record.jacobian, record.bias)

@@ -8,7 +8,10 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, finite_array
 from pennylane_qntk.blas import inner_products
+from pennylane_qntk.engines.memory import default_limit, require
 from pennylane_qntk.theory.amplitudes import doubled_kernel
+
+_GATHERED_NUMBERS = 1 << 14
 
 
 class Layout(NamedTuple):
@@ -27,7 +30,18 @@ class Layout(NamedTuple):
         return flat.reshape(flat.shape[:-1] + self.shape)
 
     def jacobian(self, rows: Array) -> Array:
-        return rows[::2] + 1j * rows[1::2] if self.is_complex else rows
+        if not self.is_complex:
+            return rows
+        if not isinstance(rows, np.ndarray):  # a tensor in torch's graph
+            return rows[::2] + 1j * rows[1::2]
+        jacobian = rows[::2].astype(complex)
+        jacobian.imag = rows[1::2]
+        return jacobian
+
+    def kernel_numbers(self, columns: int, weights: int) -> int:
+        """Count the real numbers that `kernel` allocates for Jacobians of `rows` and `columns` rows."""
+        entries = self.rows * columns
+        return 4 * entries + (self.rows + 2 * columns) * weights if self.is_complex else entries
 
     def kernel(self, left: Array, right: Array) -> Array:
         """Return the kernel of two Jacobians: for complex outputs, the doubled one."""
@@ -44,16 +58,30 @@ class Layout(NamedTuple):
 
     def remove_bias(self, kernel: Array, bias: Array) -> Array:
         """Subtract each sample's block of `bias`, given for the real rows, from `kernel` in place."""
-        rows = np.arange(math.prod(self.shape)).reshape(len(bias), -1)
-        if self.is_complex:
-            doubling = self._kernel_rows(np.eye(bias.shape[1]))
-            rows, bias = np.hstack([rows, rows + rows.size]), doubling @ bias @ doubling.conj().T
-        kernel[rows[:, :, None], rows[:, None, :]] -= bias
+        rows, blocks = self._kernel_blocks(bias)
+        kernel[rows[:, :, None], rows[:, None, :]] -= blocks
         return kernel
 
-    def kernel_entries(self, jacobian: Array, rows: Array, columns: Array) -> Array:
+    def kernel_entries(self, jacobian: Array, bias: Array | None, rows: Array, columns: Array) -> Array:
+        """Return some entries of `unbiased_kernel`, without forming it."""
         jacobian = self._kernel_rows(jacobian)
-        return np.vecdot(jacobian[columns], jacobian[rows])
+        # Gathering this many rows at a time takes no more room than the Jacobian.
+        step = max(len(jacobian) // 2, _GATHERED_NUMBERS // max(jacobian.shape[1], 1), 1)
+        parts = (slice(start, start + step) for start in range(0, max(len(rows), 1), step))
+        entries = np.concatenate([np.vecdot(jacobian[columns[part]], jacobian[rows[part]]) for part in parts])
+        if bias is not None:
+            members, blocks = self._kernel_blocks(bias)
+            sample, place = np.divmod(np.argsort(members, axis=None), members.shape[1])
+            entries -= (sample[rows] == sample[columns]) * blocks[sample[rows], place[rows], place[columns]]
+        return entries
+
+    def _kernel_blocks(self, bias: Array) -> tuple[Array, Array]:
+        """Return each sample's rows of `kernel`, and its block of `bias` as it stands there."""
+        rows = np.arange(math.prod(self.shape)).reshape(len(bias), -1)
+        if not self.is_complex:
+            return rows, bias
+        doubling = self._kernel_rows(np.eye(bias.shape[1]))
+        return np.hstack([rows, rows + rows.size]), doubling @ bias @ doubling.conj().T
 
     def _kernel_rows(self, rows: Array) -> Array:
         """Return the matrix whose Gram matrix is `kernel`: for complex outputs, ``[J; conj J]``."""
@@ -63,6 +91,12 @@ class Layout(NamedTuple):
     def eigenvalues(self, of_real_kernel: Array) -> Array:
         """Return the eigenvalues of `kernel`. Doubling the kernel doubles them."""
         return of_real_kernel * (1 + self.is_complex)
+
+    def stand_in(self) -> Array:
+        """Return flat outputs that could be expectations or probabilities, for trying a loss on."""
+        samples = self.shape[0]
+        values = np.linspace(0.3, 0.7, self.rows).reshape(samples, -1)
+        return (values if self.rows == samples else values / values.sum(axis=1, keepdims=True)).ravel()
 
     def targets(self, y: Any) -> Array:
         """Return flat targets. Axes of length one may differ from the outputs'; nothing broadcasts."""
@@ -81,6 +115,7 @@ class View(NamedTuple):
     """`convert` moves an array to the user's library, `unflatten` shapes weights.
 
     With `rescaling`, a pair ``(start, scales)``, flat weights ``u`` stand for ``start + scales * u``.
+    `max_memory` holds for each method of a result, as it did for the call that made it.
     """
 
     train: Layout
@@ -88,9 +123,19 @@ class View(NamedTuple):
     convert: Callable[[Any], Any]
     unflatten: Callable[[Any], Any]
     rescaling: tuple[Array, Array] | None = None
+    max_memory: int | None = None
+
+    @property
+    def memory_limit(self) -> int:
+        return self.max_memory or default_limit()
+
+    def require_room(self, numbers: int, what: str, fix: str) -> None:
+        """Refuse to allocate this many real numbers if they do not fit."""
+        require(8 * numbers, self.memory_limit, what, fix)
 
     def weights(self, flat: Array) -> Any:
         """Return flat weights, with any leading axes, in the form and library that the user gave."""
         if self.rescaling is not None:
-            flat = self.rescaling[0] + self.rescaling[1] * flat
+            flat = self.rescaling[1] * flat
+            flat += self.rescaling[0]
         return self.unflatten(self.convert(flat))

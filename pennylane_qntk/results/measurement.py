@@ -6,9 +6,16 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.arguments import Data
+from pennylane_qntk.engines.sampling.copies import copies_for
 from pennylane_qntk.engines.seam import Model, ShotNoise
 from pennylane_qntk.results.layout import Layout
-from pennylane_qntk.theory.shot_noise import noise_floor, sample_covariances
+from pennylane_qntk.theory.shot_noise import (
+    LossOfOutputs,
+    is_quadratic,
+    noise_floor,
+    quadratic_bias,
+    sample_covariances,
+)
 
 # A correction is unbiased with any number of draws, and this many add little to the noise of the shots.
 NOISE_DRAWS = 16
@@ -43,11 +50,24 @@ class Measurement(NamedTuple):
             squares -= self.noise.shares @ np.vecdot(self.noise.jacobian, self.noise.jacobian)
         return squares
 
-    def loss_bias(self) -> float:
-        """Return what shots add to ``1/2 sum (z - y)^2``, whatever ``y`` is."""
+    def loss_bias(self, loss: LossOfOutputs | None = None) -> float:
+        """Return what shots add to a `loss` of the outputs, by default ``1/2 sum (z - y)^2`` for any ``y``.
+
+        Only for a quadratic loss can they tell. Any other gives zero.
+        """
         if self.noise is None:
             return 0.0
-        return float(self.noise.shares @ np.vecdot(self.noise.outputs, self.noise.outputs)) / 2
+        errors, _, shares = self.noise
+        if loss is None:
+            return float(shares @ np.vecdot(errors, errors)) / 2
+        return quadratic_bias(loss, self.outputs, errors, shares) if is_quadratic(loss, self.outputs) else 0.0
+
+    def jacobian_errors(self) -> Array:
+        """Return the standard error of each entry of ``J``."""
+        if self.noise is None:
+            return np.zeros(self.jacobian.shape)
+        draws = self.noise.jacobian_draws
+        return np.sqrt(np.einsum("rap,rap->ap", draws, draws) / len(draws))
 
     def noise_floor(self) -> float | None:
         """Return the singular value of ``J`` that its noise can reach alone."""
@@ -69,3 +89,17 @@ def measure(model: Model, data: Data, weights: Array, draws: int = NOISE_DRAWS) 
     if model.is_exact:
         return Measurement(*model.jacobian(data, weights), None, len(data.rows))
     return Measurement(*model.noisy_jacobian(data, weights, draws), len(data.rows))
+
+
+def measure_outputs(model: Model, data: Data, weights: Array) -> Measurement:
+    """Measure the outputs alone, with a Jacobian of no columns. With shots it runs the model twice."""
+    outputs, noise = model.outputs(data, weights), None
+    if not model.is_exact:
+        error = (model.outputs(data, weights) - outputs)[None] / 2**0.5
+        noise = ShotNoise(error, np.empty((*error.shape, 0)), np.ones(1))
+    return Measurement(outputs, np.empty((len(outputs), 0)), noise, len(data.rows))
+
+
+def jacobians_held(model: Model, draws: int = NOISE_DRAWS) -> int:
+    """Count the arrays as large as the Jacobian that `measure` holds."""
+    return model.measurement_runs if model.is_exact or model.measurement_runs > 1 else 1 + copies_for(draws)

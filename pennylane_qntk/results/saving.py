@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pennylane_qntk.engines.options import Options
 from pennylane_qntk.results import archive
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.forecast_inputs import ForecastInputs
@@ -23,7 +24,10 @@ _FORECAST = (
     *("theory", "loss_library", "flow", "rank_tolerance", "noise_floor", "targets"),
     *("weights", "outputs", "jacobian", "test_outputs", "test_jacobian"),
     *("curvature", "directions", "derivatives", "test_derivatives"),
+    *("output_errors", "error_shares"),
 )
+# Version 1 stored no noise of the outputs, so its forecasts keep the losses that they were saved with.
+_ADDED_IN_VERSION_2 = {"output_errors": None, "error_shares": None}
 
 
 def save(result: History | Forecast | Report, path: str | os.PathLike[str]) -> None:
@@ -45,14 +49,15 @@ def save(result: History | Forecast | Report, path: str | os.PathLike[str]) -> N
     archive.write(Path(path), kind, content)
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, loss: Any = None, max_memory: int | None = None) -> Any:
     """Read what `save` wrote. It needs no circuit, runs no stored code, and gives NumPy arrays.
 
     Args:
         path: The file.
         loss: For a forecast with a loss of your own, that loss again, since a file holds no code.
+        max_memory: The most bytes that a method of the result may use, as in `Options`.
     """
-    path = Path(path)
+    path, limit = Path(path), Options(max_memory=max_memory).memory_limit()
     kind, content = archive.read(path)
     if kind not in ("History", "Forecast", "Report") or not isinstance(content, dict):
         raise ValueError(f"{path} holds a {kind}, which this release cannot read. Upgrade pennylane-qntk.")
@@ -68,9 +73,9 @@ def load(path: str | os.PathLike[str], *, loss: Any = None) -> Any:
             raise ValueError(f"loss={loss!r} is not what {path} was made with. Give only a loss of your own.")
     try:
         if kind == "Forecast":
-            forecast = _forecast(content, loss)
+            forecast = _forecast(_ADDED_IN_VERSION_2 | content, loss, limit)
         else:
-            return _history(content) if kind == "History" else Report(**content)
+            return _history(content, limit) if kind == "History" else Report(**content)
     except (LookupError, TypeError, ValueError) as error:
         if has_own_loss and isinstance(error, ValueError):
             raise
@@ -97,7 +102,7 @@ def _view_content(view: View, size: int) -> dict[str, Any]:
     }
 
 
-def _view(content: dict[str, Any]) -> View:
+def _view(content: dict[str, Any], max_memory: int) -> View:
     train, test = (
         None if content[name] is None else Layout(content[name], content["is_complex"])
         for name in ("shape", "test_shape")
@@ -105,7 +110,7 @@ def _view(content: dict[str, Any]) -> View:
     if train is None:
         raise ValueError("the outputs have no shape")
     shaped = functools.partial(unflatten, content["structure"])
-    return View(train, test, lambda array: array, shaped, content["rescaling"])
+    return View(train, test, lambda array: array, shaped, content["rescaling"], max_memory)
 
 
 def _history_content(history: History) -> dict[str, Any]:
@@ -116,9 +121,9 @@ def _history_content(history: History) -> dict[str, Any]:
     }
 
 
-def _history(content: dict[str, Any]) -> History:
+def _history(content: dict[str, Any], max_memory: int) -> History:
     records = [Record(**record) for record in content["records"]]
-    return History(content["loss"], records, content["status"], _view(content))
+    return History(content["loss"], records, content["status"], _view(content, max_memory))
 
 
 def _forecast_content(forecast: Forecast) -> dict[str, Any]:
@@ -132,10 +137,10 @@ def _forecast_content(forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def _forecast(content: dict[str, Any], loss: Any) -> Forecast:
+def _forecast(content: dict[str, Any], loss: Any, max_memory: int) -> Forecast:
     inputs = ForecastInputs(
         loss=checked_loss(content["loss"]) if loss is None else loss,
         rule=UpdateRule(**{name: content[name] for name in _RULE}),
         **{name: content[name] for name in _FORECAST},
     )
-    return Forecast(inputs, _view(content))
+    return Forecast(inputs, _view(content, max_memory))

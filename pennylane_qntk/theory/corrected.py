@@ -10,7 +10,7 @@ import numpy as np
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import quiet_blas
 from pennylane_qntk.theory import checks
-from pennylane_qntk.theory.dynamics import Dynamics
+from pennylane_qntk.theory.dynamics import Curve, Dynamics
 from pennylane_qntk.theory.frozen import FrozenDynamics, require_frozen
 from pennylane_qntk.theory.projectors import AlgorithmProjectors
 from pennylane_qntk.theory.reliability import Reliability
@@ -24,6 +24,8 @@ _SETTLING_EFOLDS = 45
 _DRIFT_TOLERANCE = 1e-8
 
 _ENTRIES_PER_BLOCK = 2**21
+# The table, and the residuals, bends and parts that it is made from.
+_TABLE_COPIES = 4
 
 
 class CorrectedDynamics(Dynamics):
@@ -83,7 +85,7 @@ class CorrectedDynamics(Dynamics):
         with quiet_blas(self._derivatives.size):
             self._limit, self._drift = self._late_form()
         self.limit_exists = not self._drift.any()
-        self.loss_floor = float(self._loss(np.array([math.inf]))[0])
+        self._floor = float(self._loss(np.array([math.inf]))[0])
 
     def _checked(self, derivatives: Any, name: str, rows: int) -> Array:
         shape = (self.spectrum.rank, rows, len(self._directions))
@@ -100,6 +102,17 @@ class CorrectedDynamics(Dynamics):
                 stacklevel=3,
             )
         return super()._at(t, evaluate)
+
+    def working_entries(self, times: Array) -> int:
+        early = times[times < self._settling_time]
+        horizon = self._next_horizon(float(early.max())) if len(early) else None
+        if horizon is None:
+            return 0
+        grid = TimeGrid(self.descent, self.spectrum.eigenvalues[0], horizon)
+        return _TABLE_COPIES * len(grid.times) * len(self._limit)
+
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve:
+        return self.frozen._bias_curve(errors, shares)
 
     def _residuals(self, times: Array) -> Array:
         return self.frozen.residuals(times) + self._corrections(times, self._train_columns)
@@ -137,15 +150,21 @@ class CorrectedDynamics(Dynamics):
         delay = 0 if self.descent.flow else 3
         return delay + _SETTLING_EFOLDS / self.slowest_rate if self.slowest_rate else math.inf
 
-    def _table_until(self, horizon: float) -> tuple[TimeGrid, Array]:
-        table = self._table
-        if table is None or table[0].horizon < horizon:
-            if table is not None:  # overshoot, so that a loop over growing times rebuilds it rarely
-                horizon = max(horizon, min(256 * table[0].horizon, self._settling_time))
+    def _next_horizon(self, time: float) -> float | None:
+        """Return how far a new table must go to cover `time`, or None if the present one does."""
+        if self._table is None:
+            return time
+        reached = self._table[0].horizon
+        # Overshoot, so that a loop over growing times rebuilds it rarely.
+        return None if reached >= time else max(time, min(256 * reached, self._settling_time))
+
+    def _table_until(self, time: float) -> tuple[TimeGrid, Array]:
+        if (horizon := self._next_horizon(time)) is not None:
             grid = TimeGrid(self.descent, self.spectrum.eigenvalues[0], horizon)
             with quiet_blas(len(grid.times) * self._derivatives.size):
-                table = self._table = grid, self._sample(grid)
-        return table
+                self._table = grid, self._sample(grid)
+        assert self._table is not None
+        return self._table
 
     def _sample(self, grid: TimeGrid) -> Array:
         """Return the corrections at the grid's times: ``b`` is driven by ``J^T H[a, a] / 2 + H[a]^T eps``."""

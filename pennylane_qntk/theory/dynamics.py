@@ -15,6 +15,9 @@ from pennylane_qntk.theory.descent import Descent
 from pennylane_qntk.theory.reliability import Reliability
 from pennylane_qntk.theory.spectrum import Spectrum, rounding_floor
 
+# A function of checked times, with one row for each.
+Curve = Callable[[Array], Array]
+
 
 class Dynamics(abc.ABC):
     """A forecast of training, on flat arrays.
@@ -27,19 +30,40 @@ class Dynamics(abc.ABC):
         descent: The learning rate, loss convention and kind of time.
         targets: What the training outputs should become, shape ``(M,)``.
         spectrum: The non-zero modes of ``K = J J^T``, whatever the loss convention.
-        loss_floor: The limit of the loss.
         max_learning_rate: The stability limit of whole steps, in the chosen loss convention.
         fastest_rate: The largest ``-log |rho|``: how fast the best mode converges.
         slowest_rate: The smallest, which sets the speed of convergence. Both are zero if there is no mode.
     """
 
     spectrum: Spectrum
-    loss_floor: float
+    _floor: float
+    _loss_bias: Curve | None = None
 
     def __init__(self, descent: Descent, outputs: Any, targets: Any) -> None:
         self.descent = descent
         self.targets = checks.one_per_row(targets, "targets", descent.n_outputs)
         self._initial_residuals = checks.one_per_row(outputs, "outputs", descent.n_outputs) - self.targets
+
+    @property
+    def loss_floor(self) -> float:
+        """The limit of the loss."""
+        if self._loss_bias is None or not math.isfinite(self._floor):
+            return self._floor
+        return self._floor - float(self._loss_bias(np.array([math.inf]))[0])
+
+    def remove_loss_bias(self, errors: Array, shares: Array) -> None:
+        """Take out of `loss` and `loss_floor` what noise in the starting outputs adds to them.
+
+        The covariance of the noise is ``sum_r shares[r] e_r e_r^T``, for the rows of `errors`, ``(R, M)``.
+        """
+        errors = checks.shaped(
+            errors, "errors", (len(shares), self.descent.n_outputs), "a row for each share"
+        )
+        self._loss_bias = self._bias_curve(errors, shares)
+
+    def working_entries(self, times: Array) -> int:
+        """Count the numbers that it takes to reach these checked times, however few there are."""
+        return 0
 
     def residuals(self, t: Any) -> Array:
         """Return the training outputs minus the targets, shape ``(M,)``."""
@@ -47,7 +71,9 @@ class Dynamics(abc.ABC):
 
     def loss(self, t: Any) -> Array:
         """Return the training loss, in the chosen convention."""
-        return self._at(t, self._loss)
+        if (bias := self._loss_bias) is None:
+            return self._at(t, self._loss)
+        return self._at(t, lambda times: self._loss(times) - bias(times))
 
     def train(self, t: Any) -> Array:
         """Return the training outputs, shape ``(M,)``."""
@@ -69,6 +95,9 @@ class Dynamics(abc.ABC):
         if time.ndim:
             raise ValueError(f"t must be one time here, got {len(time)}. Ask for each in turn.")
         return self._reliability(time[None])
+
+    @abc.abstractmethod
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve | None: ...
 
     @abc.abstractmethod
     def _reliability(self, times: Array) -> Reliability: ...

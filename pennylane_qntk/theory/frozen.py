@@ -8,7 +8,7 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import inner_products
 from pennylane_qntk.theory import checks
 from pennylane_qntk.theory.descent import Descent, Loss
-from pennylane_qntk.theory.dynamics import LinearDynamics, default_noise_floor
+from pennylane_qntk.theory.dynamics import Curve, LinearDynamics, default_noise_floor
 from pennylane_qntk.theory.reliability import Reliability
 from pennylane_qntk.theory.spectrum import Spectrum
 
@@ -62,7 +62,7 @@ class FrozenDynamics(LinearDynamics):
             self._set_test_rows(test_outputs, test_slopes)
 
         self.final_coordinates = -self.mode_residuals / spectrum.singular_values
-        self.loss_floor = float(descent.loss_of(self.unreachable_residuals))
+        self._floor = float(descent.loss_of(self.unreachable_residuals))
 
     @classmethod
     def from_jacobian(
@@ -156,7 +156,14 @@ class FrozenDynamics(LinearDynamics):
         return residuals
 
     def _loss(self, times: Array) -> Array:
-        return self.loss_floor + self.descent.loss_of(self._remaining_residuals(times))
+        return self._floor + self.descent.loss_of(self._remaining_residuals(times))
+
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve:
+        """Descent shrinks the noise along each mode as it does the residual, and leaves the rest."""
+        descent = self.descent
+        along = descent.loss_scale / 2 * shares @ inner_products(errors, self.spectrum.output_vectors.T) ** 2
+        across = shares @ descent.loss_of(errors) - along.sum() if self.spectrum.rank < errors.shape[1] else 0
+        return lambda times: across + descent.remaining(self._eigenvalues, times) ** 2 @ along
 
     def _displacement(self, times: Array) -> Array:
         return inner_products(self._coordinates(times), self.spectrum.require_weight_vectors())

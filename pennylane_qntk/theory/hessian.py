@@ -11,7 +11,7 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import inner_products, quiet_blas
 from pennylane_qntk.theory import checks
 from pennylane_qntk.theory.descent import Descent, Loss
-from pennylane_qntk.theory.dynamics import LinearDynamics, default_noise_floor
+from pennylane_qntk.theory.dynamics import Curve, LinearDynamics, default_noise_floor
 from pennylane_qntk.theory.reliability import Reliability
 from pennylane_qntk.theory.spectrum import Spectrum
 
@@ -97,7 +97,7 @@ class HessianDynamics(LinearDynamics):
         self._directions, self._slopes = vectors[:, moves], slopes[:, moves]
         if test_matrix is not None:
             self._set_test_rows(test_outputs, inner_products(test_matrix, self._directions.T))
-        self.loss_floor = float(self.loss(math.inf)) if self.limit_exists else -math.inf
+        self._floor = float(self.loss(math.inf)) if self.limit_exists else -math.inf
 
     def _at(self, t: Any, evaluate: Callable[[Array], Array]) -> Array:
         times = self.descent.times(t)
@@ -135,6 +135,16 @@ class HessianDynamics(LinearDynamics):
         coordinates = self._coordinates(times)
         change = np.vecdot(coordinates, self._gradient + self._curvatures / 2 * coordinates)
         return self.descent.loss_of(self._initial_residuals) + self.descent.loss_scale * change
+
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve:
+        start = shares @ self.descent.loss_of(errors)
+        variances = self.descent.loss_scale * shares @ inner_products(errors, self._slopes.T) ** 2
+
+        def bias(times: Array) -> Array:
+            gains = self._gains(times)
+            return start - gains * (1 - self._curvatures / 2 * gains) @ variances
+
+        return bias
 
     def _displacement(self, times: Array) -> Array:
         return inner_products(self._coordinates(times), self._directions)

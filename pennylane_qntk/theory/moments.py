@@ -8,6 +8,8 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import inner_products
 from pennylane_qntk.theory.estimates import Estimate
 
+_BLOCK_NUMBERS = 1 << 14
+
 
 class Moments(NamedTuple):
     """The mean of each entry over the draws, and its variance between them. Both are unbiased."""
@@ -73,13 +75,21 @@ def mean_of(values: Array) -> Estimate:
     return Estimate(values.mean(0), values.std(0, ddof=1) / np.sqrt(len(values)))
 
 
-def covariance_of(left: Array, right: Array) -> Estimate:
-    """Return the covariance of each column of `left` with each of `right`. Rows are draws."""
+def covariance_of(left: Array, right: Array, out: Array | None = None) -> Estimate:
+    """Return the covariance of each column of `left` with each of `right`. Rows are draws.
+
+    The value and its error are written to the two matrices of `out`, and no third one is formed.
+    """
     draws = len(left)
     left, right = (left - left.mean(0)).T, (right - right.mean(0)).T
-    mean = inner_products(left, right) / draws
-    scatter = np.maximum(inner_products(left**2, right**2) / draws - mean**2, 0)
-    return Estimate(mean * draws / (draws - 1), np.sqrt(scatter / (draws - 1)))
+    value, error = np.empty((2, len(left), len(right))) if out is None else out
+    squares, step = right**2, max(1, len(left) // 16, _BLOCK_NUMBERS // len(right))
+    for start in range(0, len(left), step):
+        rows = slice(start, start + step)
+        mean = inner_products(left[rows], right) / draws
+        scatter = np.maximum(inner_products(left[rows] ** 2, squares) / draws - mean**2, 0)
+        value[rows], error[rows] = mean * draws / (draws - 1), np.sqrt(scatter / (draws - 1))
+    return Estimate(value, error)
 
 
 def joint_moments(first: Array, second: Array | None = None) -> JointMoments:

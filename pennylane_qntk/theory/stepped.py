@@ -10,10 +10,11 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import inner_products, quiet_blas
 from pennylane_qntk.theory import checks
 from pennylane_qntk.theory.descent import Descent
-from pennylane_qntk.theory.dynamics import LinearDynamics, default_noise_floor
+from pennylane_qntk.theory.dynamics import Curve, LinearDynamics, default_noise_floor
 from pennylane_qntk.theory.losses import ConvexObjective, Objective, SquaredError
 from pennylane_qntk.theory.reliability import Reliability
 from pennylane_qntk.theory.sgd import UpdateRule
+from pennylane_qntk.theory.shot_noise import is_quadratic, quadratic_bias
 from pennylane_qntk.theory.spectrum import Spectrum
 
 _MOST_STEPS = 1_000_000
@@ -85,7 +86,7 @@ class SteppedDynamics(LinearDynamics):
         return not isinstance(self._limit, str) if isinstance(self._objective, ConvexObjective) else None
 
     @property
-    def loss_floor(self) -> float:  # type: ignore[override]
+    def loss_floor(self) -> float:
         return float(self.loss(math.inf)) if self.limit_exists else math.nan
 
     @property
@@ -109,6 +110,16 @@ class SteppedDynamics(LinearDynamics):
 
     def _loss(self, times: Array) -> Array:
         return np.array([self._objective.value(self._outputs_at(at)) for at in self._coordinates(times)])
+
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve | None:
+        objective, outputs = self._objective, self._outputs
+        if not is_quadratic(objective.value, outputs):
+            return None
+        changes = np.array([objective.gradient(outputs + error) for error in errors]) - objective.gradient(
+            outputs
+        )
+        start = quadratic_bias(objective.value, outputs, errors, shares)
+        return _NoiseDescent(self._rule, self._curvature, changes @ self._slopes, shares, start)
 
     def _displacement(self, times: Array) -> Array:
         return inner_products(self._coordinates(times), self._basis)
@@ -222,6 +233,38 @@ class SteppedDynamics(LinearDynamics):
                 step /= 2
             position = position - directions @ step
         return None
+
+
+class _NoiseDescent:
+    """The `Curve` of what noise adds to a quadratic loss. Each draw of it descends as the residual does.
+
+    `forces` holds what each draw adds to the first gradient, and `start` what they add to the first loss.
+    """
+
+    def __init__(
+        self, rule: UpdateRule, curvature: Array, forces: Array, shares: Array, start: float
+    ) -> None:
+        self._rule = rule._replace(pull=np.zeros(len(curvature)))
+        self._curvature, self._forces, self._shares = curvature, forces, shares
+        self._positions = self._velocities = np.zeros(forces.shape)
+        self._biases = [start]
+
+    def __call__(self, times: Array) -> Array:
+        for _ in range(len(self._biases), int(times[times < math.inf].max(initial=0)) + 1):
+            gradients = self._forces + self._positions @ self._curvature
+            updates, self._velocities = self._rule.step(self._positions, self._velocities, gradients)
+            self._positions = self._positions - updates
+            self._biases.append(self._bias_at(self._positions))
+        return np.array([self._biases[int(time)] if time < math.inf else self._limit for time in times])
+
+    @functools.cached_property
+    def _limit(self) -> float:
+        inverse = np.linalg.pinv(self._curvature + np.diag(self._rule.decay), hermitian=True)
+        return self._bias_at(-self._forces @ inverse)
+
+    def _bias_at(self, positions: Array) -> float:
+        changes = np.vecdot(positions, self._forces + positions @ self._curvature / 2)
+        return self._biases[0] + float(self._shares @ changes)
 
 
 def _reduced(root: Array, rule: UpdateRule) -> tuple[Array, UpdateRule]:

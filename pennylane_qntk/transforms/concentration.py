@@ -42,7 +42,7 @@ def concentration_scan(
     if len(set(checked)) < 2:
         raise ValueError(f"sizes must list at least two different sizes, got {sizes!r}.")
     random = None if seed is None else np.random.default_rng(new_seed(seed, False))
-    kernels, gradients, spreads = [], [], []
+    ensembles = []
     for size in checked:
         built = build(size) if callable(build) else build
         if not callable(build) or not isinstance(built, tuple | list) or len(built) < 2:
@@ -50,7 +50,11 @@ def concentration_scan(
                 "build must be a function that returns a model and its arguments, as in (circuit, X, w), "
                 f"but gave {type(built).__name__}."
             )
-        drawn = ensemble(built[0], draws=draws, seed=random, **options)(*built[1:])
+        ensembles.append(ensemble(built[0], draws=draws, seed=random, **options)(*built[1:]))
+        ensembles[-1].check_kernel()
+    kernels, gradients, spreads = [], [], []
+    while ensembles:  # each lets go of its drawn weights when done
+        drawn = ensembles.pop(0)
         trace = drawn.kernel("trace")
         kernels.append(np.divide(trace.mean, drawn.n_outputs))
         gradients.append(kernels[-1] / drawn.n_weights)

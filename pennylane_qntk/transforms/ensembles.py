@@ -18,6 +18,7 @@ from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.drawing import Init, check_init, draw_weights, new_seed
 from pennylane_qntk.transforms.groups import one_rate
 from pennylane_qntk.transforms.linearised_members import with_mean_kernel, with_own_kernels
+from pennylane_qntk.transforms.preflight import check_rank_tolerance
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.weight_batches import WeightBatches, stacked_products
 from pennylane_qntk.transforms.width import preactivations_of
@@ -25,6 +26,8 @@ from pennylane_qntk.transforms.width import preactivations_of
 ENTRIES = ("all", "diagonal", "trace")
 # Running sums, their temporaries and the result each hold a copy of the tensor.
 _COPIES = 20
+# The objects that make up one member of a forecast take as much room as this many numbers.
+_MEMBER_NUMBERS = 250
 
 
 def ensemble(
@@ -99,6 +102,7 @@ class Ensemble:
     @property
     def weights(self) -> Any:
         """The drawn weights in the form they were given, each with a leading axis of draws."""
+        self._require(2 * self.draws * self.n_weights, f"A copy of {self.draws} draws", "Lower draws")
         return self._problem.view(None).weights(self._flat_weights.copy())
 
     @functools.cached_property
@@ -170,6 +174,7 @@ class Ensemble:
             rank_tolerance: Likewise.
         """
         one_of(kernel, "kernel", ("own", "mean"))
+        check_rank_tolerance(rank_tolerance)
         problem, rows = self._problem, self.n_outputs
         rate, loss = one_rate(learning_rate, "An ensemble"), squared_loss(loss, "An ensemble")
         descent = Descent(learning_rate=rate, n_outputs=rows, loss=loss, flow=flow)
@@ -184,7 +189,8 @@ class Ensemble:
         total = problem.layout(data).rows
         modes = self.draws * min(rows, self.n_weights) if kernel == "own" else 4 * rows
         what = f"A forecast of {total} outputs for {self.draws} draws"
-        self._require(total * (modes + 5 * self.draws), what, "Lower draws or pass fewer samples")
+        numbers = total * (modes + 5 * self.draws) + _MEMBER_NUMBERS * self.draws
+        self._require(numbers, what, "Lower draws or pass fewer samples")
         with self._batches.session():
             chunks = self._batches.chunks(self._flat_weights, data)
             starts = (with_own_kernels if kernel == "own" else with_mean_kernel)(
@@ -195,11 +201,17 @@ class Ensemble:
             FrozenDynamics(spectrum, descent, z[:rows], targets, test_slopes=slopes, test_outputs=z[rows:])
             for spectrum, z, slopes in starts
         ]
-        return EnsembleForecast(members, problem.view(test))
+        return EnsembleForecast(members, problem.view(test)._replace(max_memory=problem.model.max_memory))
 
     @functools.cached_property
     def _flat_weights(self) -> Array:
         return draw_weights(self._problem, self._init, self.draws, self._seed)
+
+    def check_kernel(self) -> None:
+        """Raise what would stop `kernel`, a faulty ``init`` or the budget, without running a circuit."""
+        runs = self._repeats * len(self._flat_weights) * self._problem.model.measurement_runs
+        with self._batches.session():
+            self._problem.require_budget((self._data, 1, runs))
 
     def _moments(self, measure: Callable[[Array, bool], Array], entries: str, order: int) -> Moments:
         one_of(entries, "entries", ENTRIES)
@@ -213,7 +225,8 @@ class Ensemble:
         self._require(_COPIES * size + slopes, what, 'Pass fewer samples or entries="diagonal"')
         with self._batches.session():
             runs = self._repeats * self.draws
-            self._problem.require_budget((self._data, 1, order * runs), (self._data, 2, (order - 1) * runs))
+            jacobians = runs * (self._problem.model.measurement_runs if order == 1 else 2)
+            self._problem.require_budget((self._data, 1, jacobians), (self._data, 2, (order - 1) * runs))
             for chunk in self._batches.chunks(self._flat_weights, self._data, 6 * size + slopes):
                 found = [measure(chunk, is_whole) for _ in range(self._repeats)]
                 sums.add(*(values.sum(1) if entries == "trace" else values for values in found))

@@ -6,7 +6,6 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, one_of
 from pennylane_qntk.engines.memory import require
-from pennylane_qntk.engines.sampling.copies import copies_for
 from pennylane_qntk.results import measurement
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.forecast_inputs import ForecastInputs, has_closed_form
@@ -14,6 +13,7 @@ from pennylane_qntk.results.layout import View
 from pennylane_qntk.results.losses import read_targets
 from pennylane_qntk.theory.spectrum import factoring_entries
 from pennylane_qntk.transforms.dispatch import apply
+from pennylane_qntk.transforms.preflight import check_rank_tolerance, try_loss
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.recipe import Recipe
 
@@ -73,6 +73,7 @@ def forecast(
     recipe = Recipe(learning_rate, loss, momentum, nesterov, weight_decay)
     one_of(theory, "theory", THEORIES)
     one_of(flow, "flow", (False, True))
+    check_rank_tolerance(rank_tolerance)
 
     def compute(problem: Problem, y: Any = None, x_test: Any = None) -> Forecast:
         problem, rule = recipe.applied_to(problem)
@@ -83,31 +84,33 @@ def forecast(
                 'weight_decay only. Use theory="frozen" and whole steps, or train pq.linearize(order=2).'
             )
         test = None if x_test is None else problem.other_data(x_test, "x_test")
-        view = problem.view(test)
-        targets = read_targets(recipe.loss, y, view.train)
+        view = problem.view(test)._replace(max_memory=problem.model.max_memory)
+        targets, library = read_targets(recipe.loss, y, view.train), recipe.loss_library(problem, y)
+        try_loss(problem, recipe.loss, library, targets, order=2)
         _require_room(theory, is_stepped, view, problem)
         second_order = [(problem.data, 2, theory != "frozen"), (test, 2, theory == "dqntk")]
         problem.require_budget(
-            (problem.data, 1, 1), (test, 1, 1), *(need for need in second_order if need[2])
+            (problem.data, 1, problem.model.measurement_runs),
+            (test, 1, 1),
+            *(need for need in second_order if need[2]),
         )
-        outputs, jacobian, floor = measure(problem)
         inputs = ForecastInputs(
             theory=theory,
             loss=recipe.loss,
-            loss_library=recipe.loss_library(problem, y),
+            loss_library=library,
             rule=rule,
             flow=flow,
             rank_tolerance=rank_tolerance,
-            noise_floor=floor,
             targets=targets,
             weights=problem.weights,
-            outputs=outputs,
-            jacobian=jacobian,
+            **_measured_inputs(problem),
         )
         if test is not None:
             inputs.test_outputs, inputs.test_jacobian = problem.jacobian(test)
         if theory == "hessian":
-            curvature = problem.curvature(problem.data, np.eye(len(problem.weights)), outputs - targets)
+            curvature = problem.curvature(
+                problem.data, np.eye(len(problem.weights)), inputs.outputs - targets
+            )
             inputs.curvature = (curvature + curvature.T) / 2
         if theory == "dqntk":
             inputs.directions = directions = inputs.frozen.spectrum.require_weight_vectors().T
@@ -116,6 +119,15 @@ def forecast(
         return Forecast(inputs, view)
 
     return apply(model, compute, ("y", "x_test"), options)
+
+
+def _measured_inputs(problem: Problem) -> dict[str, Any]:
+    """Return what a forecast keeps of a measurement. Of the Jacobian's noise, that is only the floor."""
+    measured = measurement.measure(problem.model, problem.data, problem.weights)
+    kept = {"outputs": measured.outputs, "jacobian": measured.jacobian, "noise_floor": measured.noise_floor()}
+    if measured.noise is not None:
+        kept |= {"output_errors": measured.noise.outputs, "error_shares": measured.noise.shares}
+    return kept
 
 
 def measure(problem: Problem) -> tuple[Array, Array, float | None]:
@@ -134,7 +146,8 @@ def _require_room(theory: str, is_stepped: bool, view: View, problem: Problem) -
         "dqntk": 2 * modes * rows * weights,
         "hessian": 5 * weights**2 + 2 * rows * weights,
     }
-    noise = 0 if problem.model.is_exact else copies_for(measurement.NOISE_DRAWS) * training_rows * weights
+    copies = measurement.jacobians_held(problem.model) - 1
+    kept, noise = kept + copies * training_rows, copies * training_rows * weights
     entries = kept + max(noise, factoring_entries(training_rows, weights) + further[theory])
     what = f'A forecast with theory="{theory}" for {rows} outputs and {weights} weights'
     require(8 * entries, problem.model.max_memory, what, "Pass fewer samples")

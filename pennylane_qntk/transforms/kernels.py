@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
+from pennylane_qntk.arrays import Array, one_of
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.layout import Layout
-from pennylane_qntk.results.measurement import Measurement, measure
+from pennylane_qntk.results.measurement import NOISE_DRAWS, Measurement, jacobians_held, measure
 from pennylane_qntk.theory.estimates import Estimate
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.groups import Rates, check_split, split_columns
@@ -23,33 +23,47 @@ _ERROR_DRAWS = 128
 
 def _jacobian(problem: Problem, *, errors: bool = False) -> Any:
     layout = problem.layout(problem.data)
+    if errors:
+        _require_spread(problem)
+    if errors or layout.is_complex:
+        size = 8 * layout.rows * len(problem.weights) * (1 + errors) * (1 + layout.is_complex)
+        what = f"A Jacobian of {layout.rows} outputs and {len(problem.weights)} weights"
+        require(size, problem.model.max_memory, what + " with its errors" * errors, "Pass fewer samples")
     problem.require_budget((problem.data, 1, 1))
     if errors:
-        measured = _with_errors(problem, problem.data)
-        jacobian, spread = measured.jacobian, np.sqrt(np.mean(_draws(measured) ** 2, axis=0))
-        return Estimate(*(problem.convert(layout.jacobian(part)) for part in (jacobian, spread)))
+        return Estimate(*(problem.convert(layout.jacobian(part)) for part in _with_errors(problem, layout)))
     if problem.tracks_gradients():
         return layout.jacobian(problem.linked_jacobian(problem.data))
     return problem.convert(layout.jacobian(problem.jacobian(problem.data)[1]))
 
 
-def _with_errors(problem: Problem, data: Data) -> Measurement:
+def _require_spread(problem: Problem) -> None:
     if problem.engine == "torch" and not problem.model.is_exact:
         raise ValueError(
             "errors=True takes a QNode, not a module with shots. Repeat the call to see its spread."
         )
     if problem.model.measurement_runs > 1:
         raise ValueError("errors=True cannot estimate a spread from shots=1. Use more shots.")
-    return measure(problem.model, data, problem.weights, _ERROR_DRAWS)
 
 
-def _draws(measured: Measurement) -> Array:
-    return (
-        np.zeros((1, *measured.jacobian.shape)) if measured.noise is None else measured.noise.jacobian_draws
-    )
+def _with_errors(problem: Problem, layout: Layout) -> tuple[Array, Array]:
+    """Return the Jacobian and its standard errors. The draws are held for a few samples at a time."""
+    model, data, shape = problem.model, problem.data, (layout.rows, len(problem.weights))
+    if model.is_exact:
+        return problem.jacobian(data)[1], np.zeros(shape)
+    jacobian, spread, width = np.empty(shape), np.empty(shape), layout.rows // len(data.rows)
+    step = max(1, model.max_memory // 4 // (8 * jacobians_held(model, _ERROR_DRAWS) * width * (shape[1] + 1)))
+    for start in range(0, len(data.rows), step):
+        part, rows = (
+            data._replace(rows=data.rows[start : start + step]),
+            np.s_[start * width : (start + step) * width],
+        )
+        measured = measure(model, part, problem.weights, _ERROR_DRAWS)
+        jacobian[rows], spread[rows] = measured.jacobian, measured.jacobian_errors()
+    return jacobian, spread
 
 
-@tape_transform(_jacobian)
+@tape_transform(_jacobian, lambda problem: [1])
 def jacobian(model: Any = None, /, *, errors: bool = False, **options: Any) -> Any:
     """Transform a QNode into its Jacobian over a batch: ``J[a, p] = d z_a / d theta_p``, shape ``(M, P)``.
 
@@ -70,7 +84,8 @@ def jacobian(model: Any = None, /, *, errors: bool = False, **options: Any) -> A
     array([[1.],
            [2.]])
     """
-    return apply(model, functools.partial(_jacobian, errors=errors), (), options)
+    one_of(errors, "errors", (False, True))
+    return apply(model, functools.partial(_jacobian, errors=bool(errors)), (), options)
 
 
 def _qntk(
@@ -82,12 +97,18 @@ def _qntk(
     layout = problem.layout(problem.data)
     rows = layout.rows
     columns = rows if x2 is None else problem.layout(other).rows
-    size = 8 * (
-        rows * columns * (len(groups) + 2 * layout.is_complex) * (1 + 3 * errors)
-        + (rows + columns * (x2 is not None)) * len(problem.weights)
+    if errors:
+        _require_spread(problem)
+    count, has_noise = len(problem.weights), errors or x2 is None
+    held = jacobians_held(problem.model, _ERROR_DRAWS if errors else NOISE_DRAWS) if has_noise else 1
+    # Choosing or scaling columns copies them. Errors are summed from kernels of the draws.
+    jacobians = (
+        (rows + columns * (x2 is not None)) * count * held * (1 + (split is not None or rates is not None))
     )
+    kept = rows * columns * (1 + layout.is_complex) * (len(groups) - 1) * (1 + errors)
+    size = 8 * (jacobians + kept + layout.kernel_numbers(columns, count) * (1 + 3 * errors))
     if size > problem.model.max_memory:
-        fix = "Use jacobian or forecast, which never form it"
+        fix = "Use jacobian or forecast, which never form it, or pass fewer samples"
         require(size, problem.model.max_memory, f"A {rows} x {columns} kernel", fix)
     batches = [problem.data] if x2 is None else [problem.data, other]
     if not errors and problem.tracks_gradients(x2):
@@ -103,9 +124,10 @@ def _plain_kernel(
     problem: Problem, layout: Layout, batches: list[Data], scales: Array | None, errors: bool
 ) -> Callable[[Any], Any]:
     """Return the kernel as a function of the columns that it sums."""
-    problem.require_budget(*[(data, 1, 1) for data in batches])
+    runs = problem.model.measurement_runs if len(batches) == 1 else 1
+    problem.require_budget(*[(data, 1, runs) for data in batches])
     if errors:
-        measurements = [_with_errors(problem, data) for data in batches]
+        measurements = [measure(problem.model, data, problem.weights, _ERROR_DRAWS) for data in batches]
     elif len(batches) == 1:
         measurements = [measure(problem.model, problem.data, problem.weights)]
     else:  # two batches have independent shots, and so no bias
@@ -117,12 +139,11 @@ def _plain_kernel(
         value = parts[0].kernel(layout) if len(parts) == 1 else layout.kernel(left, right)
         if not errors:
             return problem.convert(value)
-        left_draws, right_draws = _draws(parts[0]), _draws(parts[-1])
-        pairs = zip(left_draws, right_draws, strict=True)
-        squares = sum(
-            abs(layout.kernel(one, right) + layout.kernel(left, other)) ** 2 for one, other in pairs
-        )
-        return Estimate(problem.convert(value), problem.convert(np.sqrt(squares / len(left_draws))))
+        squares = np.zeros(value.shape)
+        if parts[0].noise is not None and parts[-1].noise is not None:
+            for one, other in zip(parts[0].noise.jacobian_draws, parts[-1].noise.jacobian_draws, strict=True):
+                squares += abs(layout.kernel(one, right) + layout.kernel(left, other)) ** 2 / _ERROR_DRAWS
+        return Estimate(problem.convert(value), problem.convert(np.sqrt(squares, out=squares)))
 
     return kernel
 
@@ -147,7 +168,12 @@ def _linked_kernel(
     return kernel
 
 
-@tape_transform(_qntk)
+def _kernel_runs(problem: Problem) -> list[int]:
+    is_paired = problem.tracks_gradients() and not problem.model.is_exact
+    return [1] * (2 if is_paired else problem.model.measurement_runs)
+
+
+@tape_transform(_qntk, _kernel_runs)
 def qntk(
     model: Any = None,
     /,
@@ -183,10 +209,11 @@ def qntk(
     array([[3.],
            [6.]])
     """
+    one_of(errors, "errors", (False, True))
     compute = functools.partial(
         _qntk,
         split=None if split is None else check_split(split),
         rates=None if learning_rate is None else Rates(learning_rate),
-        errors=errors,
+        errors=bool(errors),
     )
     return apply(model, compute, ("x2",), options)

@@ -22,17 +22,15 @@ def _dqntk(problem: Problem, x_test: Any = None, contract: Sequence[Any] | None 
     layout, weights = problem.layout(data), len(problem.weights)
     vectors = _read_vectors(contract, layout.rows, layout.is_complex)
     sizes = [layout.rows if vector is None else 1 for vector in vectors]
-    size = (
-        8
-        * sizes[0]
-        * (sizes[1] * sizes[2] * (1 + 7 * layout.is_complex) + 2 * min(*sizes[1:], weights) * weights)
-    )
+    # With shots, the product of a Jacobian with itself would be biased.
+    runs = 1 if problem.model.is_exact else 2
+    tensors = 8 if layout.is_complex else 2 * runs - 1
+    slopes = (min(*sizes[1:], weights) + min(sizes[1:])) * weights
+    size = 8 * (sizes[0] * (tensors * sizes[1] * sizes[2] + slopes) + runs * layout.rows * weights)
     shape = tuple(layout.rows for vector in vectors if vector is None)
     what = f"A meta-kernel of shape {shape}"
     require(size, problem.model.max_memory, what, "Contract it with vectors, as in contract=(None, u, v)")
 
-    # With shots, the product of a Jacobian with itself would be biased.
-    runs = 1 if problem.model.is_exact else 2
     problem.require_budget((data, 1, runs), (data, 2, 1))
     jacobians = [problem.jacobian(data)[1] for _ in range(runs)]
     if layout.is_complex:
@@ -105,7 +103,7 @@ def _read_vectors(contract: Sequence[Any] | None, rows: int, is_complex: bool) -
     return vectors
 
 
-@tape_transform(_dqntk, order=2)
+@tape_transform(_dqntk, lambda problem: [2] if problem.model.is_exact else [1, 1, 2])
 def dqntk(model: Any = None, /, **options: Any) -> Any:
     """Transform a QNode into its meta-kernel ``mu[a, b, c] = H_a[J_b, J_c]``, shape ``(M, M, M)``.
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,14 @@ from pennylane_qntk.circuits.arguments import Binder
 from pennylane_qntk.circuits.source import tape_source
 from pennylane_qntk.engines.choice import on_device
 from pennylane_qntk.engines.circuit_model import CircuitModel
+from pennylane_qntk.engines.device.tapes import Execute
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
 from pennylane_qntk.transforms.dispatch import Computation
 from pennylane_qntk.transforms.problem import Problem
+
+# The order of derivative of each run that a computation makes. With shots, no two may share their results.
+Runs = Callable[[Problem], Sequence[int]]
 
 
 class TapeTransform(qp.transforms.core.Transform):
@@ -27,13 +32,13 @@ class TapeTransform(qp.transforms.core.Transform):
         return self.on_model(*args, **options)
 
 
-def tape_transform(compute: Computation, order: int = 1) -> Callable[[Callable[..., Any]], Any]:
-    """Let the decorated function of a model take tapes too. `compute` needs `order` derivatives."""
+def tape_transform(compute: Computation, runs: Runs) -> Callable[[Callable[..., Any]], Any]:
+    """Let the decorated function of a model take tapes too."""
 
     def decorate(on_model: Callable[..., Any]) -> Any:
         @functools.wraps(on_model)
         def on_tape(tape: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
-            return _split_tape(tape, compute, order)
+            return _split_tape(tape, compute, runs)
 
         transform = TapeTransform(on_tape, final_transform=True)
         transform.on_model = on_model
@@ -43,7 +48,7 @@ def tape_transform(compute: Computation, order: int = 1) -> Callable[[Callable[.
     return decorate
 
 
-def _split_tape(tape: Any, compute: Computation, order: int) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+def _split_tape(tape: Any, compute: Computation, runs: Runs) -> tuple[Sequence[Any], Callable[[Any], Any]]:
     if not tape.trainable_params:
         raise ValueError("The tape has no trainable parameters. Set tape.trainable_params.")
     source = tape_source(tape)
@@ -51,27 +56,34 @@ def _split_tape(tape: Any, compute: Computation, order: int) -> tuple[Sequence[A
     parameters = [np.asarray(value) if np.isscalar(value) else value for value in tape.get_parameters()]
     call = Binder(source.build, inputs=None, argnums=0).bind([parameters], {})
 
-    def run(execute: Callable[[Sequence[Any]], Sequence[Any]]) -> Any:
+    def problem(execute: Execute, order: int) -> Problem:
         choice = on_device(source, "a tape", Session(Options()), execute, order)
-        return compute(
-            Problem(CircuitModel(source, call, choice, Options().memory_limit(), False), call, given=None)
-        )
+        return Problem(CircuitModel(source, call, choice, Options().memory_limit(), False), call, given=None)
 
-    def collect(tapes: Sequence[Any]) -> Sequence[Any]:
-        raise _Collected(tapes)
+    def tapes_of(order: int) -> Sequence[Any]:
+        try:
+            compute(problem(_collect, order))
+        except _Collected as collected:
+            return collected.args[0]
+        return []
 
-    try:
-        run(collect)
-    except _Collected as collected:
-        (tapes,) = collected.args
+    orders = runs(problem(_collect, 0))
+    batches = [tapes_of(order) for order in orders]
+    bounds = [0, *itertools.accumulate(map(len, batches))]
 
     def combine(results: Sequence[Any]) -> Any:
-        if len(results) != len(tapes):
-            raise ValueError(f"Expected the results of {len(tapes)} tapes, got {len(results)}.")
-        return run(lambda _: results)
+        if len(results) != bounds[-1]:
+            raise ValueError(f"Expected the results of {bounds[-1]} tapes, got {len(results)}.")
+        # Exact results serve every run of the computation, in a single batch.
+        answers = itertools.cycle(results[start:stop] for start, stop in itertools.pairwise(bounds))
+        return compute(problem(lambda _: next(answers), min(orders)))
 
-    return tapes, combine
+    return [shifted for batch in batches for shifted in batch], combine
+
+
+def _collect(tapes: Sequence[Any]) -> Sequence[Any]:
+    raise _Collected(tapes)
 
 
 class _Collected(Exception):
-    """Stops a computation at its first job, which for a tape is the only one."""
+    """Stops a computation at its first job, and holds the tapes of that job."""

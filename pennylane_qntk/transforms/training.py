@@ -11,16 +11,19 @@ from pennylane_qntk.arrays import Array, whole_number
 from pennylane_qntk.engines.circuit_model import NotFiniteError
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.workers import Progress
-from pennylane_qntk.results.history import History, Record
+from pennylane_qntk.results.history import History, Record, record_bytes
 from pennylane_qntk.results.losses import objective_of, read_targets
-from pennylane_qntk.results.measurement import measure
+from pennylane_qntk.results.measurement import Measurement, jacobians_held, measure, measure_outputs
 from pennylane_qntk.theory.losses import Objective
 from pennylane_qntk.theory.sgd import UpdateRule
 from pennylane_qntk.transforms.dispatch import apply
+from pennylane_qntk.transforms.preflight import try_loss
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.recipe import Recipe
 
 _BLOW_UP = 1e12
+# The entries of one step in the lists of losses, and in the array made from them.
+_STEP_BYTES = 96
 # A bounded output cannot blow up: the loss jumps about instead. So many bad steps in a window mean that.
 _BAD_STEPS, _WINDOW = 15, 60
 
@@ -103,17 +106,27 @@ def train(
         problem, rule = recipe.applied_to(problem)
         rate = rule.learning_rate
         test = None if x_test is None else problem.other_data(x_test, "x_test")
-        view = problem.view(test)
+        view = problem.view(test)._replace(max_memory=problem.model.max_memory)
         layout, test_layout = view.train, view.test
         targets = read_targets(recipe.loss, y, layout)
-        numbers = (layout.rows + 1) * (len(problem.weights) + 1) + (test_layout.rows if test_layout else 0)
-        size = 8 * numbers * (steps // stride + 2) + 32 * steps
-        require(
-            size, problem.model.max_memory, f"A history of {steps} steps at stride={stride}", "Raise stride"
+        try_loss(problem, recipe.loss, library, targets, order=1)
+        model, count, records = problem.model, len(problem.weights), len(range(0, steps, stride)) + 1
+        record = record_bytes(
+            layout, count, count + (test_layout.rows if test_layout else 0), not model.is_exact
         )
-        trial = (problem.data if callable(recipe.loss) else None, 0, 1)
+        # A step's measurement is held until the next one is done.
+        size = (
+            (records - 1) * record
+            + 16 * jacobians_held(model) * layout.rows * (count + 1)
+            + _STEP_BYTES * steps
+        )
+        require(size, model.max_memory, f"A history of {steps} steps at stride={stride}", "Raise stride")
+        # Only a recorded step of a module with several outputs measures its Jacobian and that one's noise.
+        measured = steps + 1 if _jacobian_is_free(problem) else records
         problem.require_budget(
-            (problem.data, 1, steps + 1), (test, 0, len(range(0, steps, stride)) + 1), trial
+            (problem.data, 1, steps + 1 + measured * (model.measurement_runs - 1)),
+            (problem.data, 0, callable(recipe.loss) + 2 * (steps + 1 - measured)),
+            (test, 0, records),
         )
         objective = objective_of(
             recipe.loss,
@@ -140,17 +153,20 @@ def train(
     return apply(model, compute, ("y", "x_test"), options)
 
 
+def _jacobian_is_free(problem: Problem) -> bool:
+    """With one output a sample, or on a device, the Jacobian costs no more than the gradient."""
+    return problem.layout(problem.data).rows == len(problem.data.rows) or problem.uses_shifts
+
+
 class _Run:
     def __init__(self, problem: Problem, test: Any, objective: Objective, rule: UpdateRule) -> None:
         self._model, self._data, self._test = problem.model.without_progress(), problem.data, test
         self._show, self._weights = problem.model.progress, problem.weights
         self._objective, self._rule, self._scales = objective, rule, problem.scales
-        # With one output a sample, or on a device, the Jacobian costs no more than the gradient.
-        self._samples = len(problem.data.rows)
-        self._jacobian_is_free = problem.layout(problem.data).rows == self._samples or problem.uses_shifts
+        self._jacobian_is_free = _jacobian_is_free(problem)
         self.losses: list[float] = []
         self.records: list[Record] = []
-        # Descent lowers the loss plus the penalty of weight decay.
+        # Descent lowers the measured loss plus the penalty of weight decay.
         self.totals: list[float] = []
         self.reversals: list[bool] | None = [] if rule.momentum.any() else None
 
@@ -165,12 +181,13 @@ class _Run:
             ):
                 for step in range(steps + 1):
                     due = step % stride == 0 or step == steps
-                    state, gradient = self._measure(step, weights, due)
-                    self.losses.append(self._objective.value(state.outputs))
-                    self.totals.append(
-                        self.losses[-1] + (0 if is_plain else rule.penalty(weights - self._weights))
-                    )
-                    latest = state
+                    measured, gradient = self._measure(weights, due)
+                    state = Record(step, weights, measured.outputs, None, None)  # type: ignore[arg-type]
+                    state = self._complete(state, measured) if due else state
+                    loss = self._objective.value(state.outputs)
+                    self.losses.append(loss - measured.loss_bias(self._objective.value))
+                    self.totals.append(loss + (0 if is_plain else rule.penalty(weights - self._weights)))
+                    latest = state, measured
                     if due:
                         self.records.append(state)
                     if watch.diverged(self.totals, update * self._scales):
@@ -190,27 +207,29 @@ class _Run:
                 raise
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged"
         assert latest is not None
-        del self.losses[latest.step + 1 :]
-        if not self.records or self.records[-1].step != latest.step:
-            self.records.append(self._complete(latest))
+        state, measured = latest
+        del self.losses[state.step + 1 :]
+        if not self.records or self.records[-1].step != state.step:
+            if not measured.jacobian.size:
+                measured = measure(self._model, self._data, state.weights)
+            self.records.append(self._complete(state, measured))
         return status
 
-    def _measure(self, step: int, weights: Array, due: bool) -> tuple[Any, Array]:
-        """Return the state, which is complete if `due`, and the gradient."""
+    def _measure(self, weights: Array, due: bool) -> tuple[Measurement, Array]:
+        """Return a measurement, which has the Jacobian if that is `due` or free, and the gradient."""
         if due or self._jacobian_is_free:
             measured = measure(self._model, self._data, weights)
-            outputs, jacobian = measured.outputs, measured.jacobian
-            state = Record(step, weights, outputs, jacobian, None, measured.kernel_bias())
             # Not BLAS, whose threads would spin on the cores that the next step needs.
-            gradient = np.einsum("a,ap->p", self._objective.gradient(outputs), jacobian)
-            return self._complete(state) if due else state, gradient
-        outputs = self._model.outputs(self._data, weights)
-        gradient = self._model.gradients(self._data, weights, self._objective.gradient(outputs)).sum(axis=0)
-        return Record(step, weights, outputs, None, None), gradient  # type: ignore[arg-type]
+            return measured, np.einsum(
+                "a,ap->p", self._objective.gradient(measured.outputs), measured.jacobian
+            )
+        measured = measure_outputs(self._model, self._data, weights)
+        cotangents = self._objective.gradient(measured.outputs)
+        return measured, self._model.gradients(self._data, weights, cotangents).sum(axis=0)
 
-    def _complete(self, state: Record) -> Record:
-        if state.jacobian is None:
-            state = self._measure(state.step, state.weights, due=True)[0]._replace(outputs=state.outputs)
-        if self._test is not None and state.test_outputs is None:
-            state = state._replace(test_outputs=self._model.outputs(self._test, state.weights))
-        return state
+    def _complete(self, state: Record, measured: Measurement) -> Record:
+        """Add to a step's weights and outputs all else that is recorded."""
+        test_outputs = None if self._test is None else self._model.outputs(self._test, state.weights)
+        return state._replace(
+            jacobian=measured.jacobian, test_outputs=test_outputs, bias=measured.kernel_bias()
+        )

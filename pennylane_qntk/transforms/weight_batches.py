@@ -10,7 +10,6 @@ from pennylane_qntk.arrays import Array
 from pennylane_qntk.blas import quiet_blas
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.circuit_model import CircuitModel, NotFiniteError, one_run
-from pennylane_qntk.engines.sampling.copies import copies_for
 from pennylane_qntk.engines.workers import Progress
 from pennylane_qntk.results import measurement
 from pennylane_qntk.transforms.problem import Problem
@@ -35,7 +34,7 @@ class WeightBatches:
 
     def chunks(self, weights: Array, data: Data, extra: int = 0) -> Iterator[Array]:
         """Cut `weights` so that Jacobians on `data`, and `extra` numbers for each vector, fit in memory."""
-        copies = 2 if self._model.is_exact else 3 + copies_for(measurement.NOISE_DRAWS)
+        copies = 1 + measurement.jacobians_held(self._model)
         numbers = extra + data.rows.size + copies * len(data.rows) * self._width * weights.shape[1]
         step = max(1, min(_CHUNK_BYTES, self._model.max_memory // 4) // (8 * numbers))
         step = step if self._is_circuit else min(step, _LOOPED_CHUNK)

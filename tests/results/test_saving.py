@@ -127,7 +127,7 @@ def test_damage_never_gives_other_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"version": "1"}, "damaged"),
         ({"format": "other"}, "not written by pq.save"),
         ({"kind": "Oracle"}, "Oracle.*Upgrade"),

@@ -13,6 +13,7 @@ from pennylane_qntk.engines.base import Cost
 from pennylane_qntk.engines.device.shifted import ShiftedCircuit
 from pennylane_qntk.engines.sampling import estimates
 from pennylane_qntk.engines.sampling.bases import Basis, Lookup, measurement_bases
+from pennylane_qntk.engines.sampling.portions import within_memory
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler
 from pennylane_qntk.engines.session import Session
 
@@ -26,6 +27,7 @@ class _Circuit(NamedTuple):
 
 class SampledBackend:
     def __init__(self, circuits: Sequence[ShiftedCircuit], sampler: Sampler, session: Session) -> None:
+        sampler = within_memory(sampler, session)
         self._sampler, self._session = sampler, session
         self._mitigates = session.options.mitigation is not None
         self._circuits = [self._prepare(circuit) for circuit in circuits]

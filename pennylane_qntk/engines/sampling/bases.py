@@ -8,6 +8,7 @@ import pennylane as qp
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused
+from pennylane_qntk.circuits.readout import Repeated
 
 
 class Parity(NamedTuple):
@@ -36,11 +37,18 @@ class Basis(NamedTuple):
 def measurement_bases(measurements: Sequence[Any], sizes: Sequence[int]) -> tuple[list[Basis], Array]:
     """Return the bases, and the constant part of each outcome. `sizes` counts each measurement's outcomes."""
     constants = np.zeros(sum(sizes))
+    placed = list(zip(measurements, np.cumsum([0, *sizes]).tolist(), strict=False))
+    first = [pair for pair in placed if not isinstance(pair[0], Repeated)]
+    repeated = [pair for pair in placed if isinstance(pair[0], Repeated)]
+    return _bases(first, constants) + _bases(repeated, constants), constants
+
+
+def _bases(placed: Sequence[tuple[Any, int]], constants: Array) -> list[Basis]:
+    """Return the bases of measurements, each given with its first outcome, and add to `constants`."""
     bases: list[Basis] = []
-    shareable: list[
-        tuple[Any, int, float | None]
-    ] = []  # a Pauli word, its outcome, and its weight unless probs
-    for measurement, outcome in zip(measurements, np.cumsum([0, *sizes]).tolist(), strict=False):
+    # A Pauli word, its outcome, and its weight unless it stands for probabilities.
+    shareable: list[tuple[Any, int, float | None]] = []
+    for measurement, outcome in placed:
         if isinstance(measurement, qp.measurements.ExpectationMP):
             for weight, term in _summands(measurement.obs):
                 if not isinstance(term, qp.pauli.PauliWord):
@@ -59,7 +67,7 @@ def measurement_bases(measurements: Sequence[Any], sizes: Sequence[int]) -> tupl
             shareable.append((qp.pauli.PauliWord(dict.fromkeys(measurement.wires, "Z")), outcome, None))
     words = [word.operation() for word, _, _ in shareable]
     groups = qp.pauli.compute_partition_indices(words) if len(words) > 1 else [[0]] * len(words)
-    return [_shared_basis([shareable[k] for k in group]) for group in groups] + bases, constants
+    return [_shared_basis([shareable[k] for k in group]) for group in groups] + bases
 
 
 def _summands(observable: Any) -> list[tuple[float, Any]]:

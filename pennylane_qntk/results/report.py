@@ -43,7 +43,7 @@ class Report:
         alignment: ``y K y / (|K| |y|^2)``, with the Frobenius norm and without centring.
         label_shares: The fraction of ``|y|^2`` in each mode.
         residual_shares: The same for the starting residual, which is what training has to remove.
-        probed_outputs: On how many of the outputs second derivatives were taken.
+        probed_outputs: On how many of the outputs `verdict` and `reliable_steps` rest.
     """
 
     n_outputs: int
@@ -119,7 +119,7 @@ class Report:
             ("frozen forecast", f"loss {self.target_loss:.4g} {when}"),
         ]
         if self.probed_outputs != self.n_outputs:
-            rows.append(("second derivatives", f"estimated from {self.probed_outputs} outputs"))
+            rows.append(("verdict", f"estimated from {self.probed_outputs} outputs"))
         return rows
 
     def _conclusion(self) -> str:

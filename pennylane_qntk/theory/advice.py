@@ -30,10 +30,7 @@ def steepness(spectrum: Spectrum, probe: Probe) -> tuple[float, float]:
     a periodic loss ends in a valley about as sharp.
     """
     directions, eigenvalues = spectrum.require_weight_vectors(), spectrum.eigenvalues
-    scale = len(spectrum.output_vectors) / len(probe.rows)
-
-    def curvature(vectors: Array) -> Array:
-        return scale * probe.curvature(vectors)
+    curvature = probe.curvature
 
     def gauss_newton(vectors: Array) -> Array:
         return (vectors @ directions * eigenvalues) @ directions.T
@@ -91,10 +88,9 @@ def is_lazy(frozen: FrozenDynamics, departure: Departure, reliable_steps: float,
     return departure.correction(late)[1] <= target < departure.correction(early)[1]
 
 
-def spare_weights(spectrum: Spectrum, cut: float) -> tuple[Array, Array]:
-    """Return the weights whose column of ``J`` is within `cut` of zero, and others that add no rank."""
+def spare_weights(spectrum: Spectrum, is_idle: Array) -> tuple[Array, Array]:
+    """Return the indices of the idle weights, and of the others that add no rank."""
     columns = (spectrum.require_weight_vectors() * spectrum.singular_values).T
-    is_idle = np.linalg.norm(columns, axis=0) <= cut
     active = np.flatnonzero(~is_idle)
     if len(active) <= spectrum.rank:
         return np.flatnonzero(is_idle), active[:0]

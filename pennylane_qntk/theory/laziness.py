@@ -26,16 +26,18 @@ class Probe:
     """What a model does beyond its Jacobian, on some or all of its rows.
 
     Attributes:
-        rows: Which of the ``M`` rows. Sums over them are scaled up to stand for sums over all.
+        rows: Which of the ``M`` rows.
         along: From a direction ``v`` to ``H[v]`` on those rows.
-        curvature: From directions ``(D, P)`` to ``sum_a eps_a H_a[v]`` for each, summed over those rows.
+        curvature: From directions ``(D, P)`` to ``sum_a eps_a H_a[v]`` for each, summed over all rows.
         outputs: From a displacement of the weights to the outputs on those rows. None if they are noisy.
+        multiplicities: For how many of the ``M`` rows each of those stands in a sum.
     """
 
     rows: Array
     along: Callable[[Array], Array]
     curvature: Callable[[Array], Array]
     outputs: Callable[[Array], Array] | None
+    multiplicities: Array | float = 1.0
 
 
 class Departure:
@@ -47,7 +49,7 @@ class Departure:
 
     def __init__(self, frozen: FrozenDynamics, probe: Probe) -> None:
         self._frozen, self._probe = frozen, probe
-        self._scale = frozen.descent.n_outputs / len(probe.rows)
+        self._scale = probe.multiplicities
         self._modes = frozen.spectrum.output_vectors[probe.rows]
         settled = _SETTLING_EFOLDS / frozen.slowest_rate + 3 if frozen.slowest_rate else math.inf
         self._settles = settled <= _LAST_STEP
@@ -64,12 +66,13 @@ class Departure:
         remaining = frozen.descent.remaining(eigenvalues, grid.times, grid.odd) * frozen.mode_residuals
         residuals = remaining @ self._modes.T + frozen.unreachable_residuals[self._probe.rows]
         bends, pulls = np.zeros_like(residuals), np.zeros_like(path)
+        residuals *= self._scale
         for axis in _main_axes(path):
             change = self._probe.along(directions @ axis) @ directions
             amounts = (path @ axis)[:, None]
             bends += (amounts / 2 * path) @ change.T
             pulls += amounts * (residuals @ change)
-        forces = self._scale * (bends @ self._modes * spectrum.singular_values + pulls)
+        forces = self._scale * bends @ self._modes * spectrum.singular_values + pulls
         return bends, grid.respond(eigenvalues, forces[:, :, None])[:, :, 0] * spectrum.singular_values
 
     def correction(self, step: int) -> tuple[float, float]:
@@ -107,7 +110,7 @@ class Departure:
         bend = self._grid.interpolate(self._bends, np.array([float(step)]))[0]
         quadratic = start + inner_products(moves[None], self._modes)[0] + bend
         rest = self._probe.outputs(self._frozen.displacement(step)) - quadratic
-        return bool(math.sqrt(self._scale) * np.linalg.norm(rest) > allowed)
+        return bool(math.sqrt(self._scale * rest @ rest) > allowed)
 
 
 def _main_axes(path: Array) -> Array:

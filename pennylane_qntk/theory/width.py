@@ -119,7 +119,8 @@ class Preactivations:
         """
         a, b, c, d = self._rows(samples)
         left, right = self._products(a, b), self._products(c, d)
-        if min(np.abs(left).max(), np.abs(right).max()) < _ROUNDING:
+        unit = min(np.abs(self.expectations).max(), 1)
+        if unit < _ROUNDING or min(np.abs(left).max(), np.abs(right).max()) < _ROUNDING * unit**2:
             raise ValueError(
                 f"The products of expectation values at samples={samples!r} are the same in every draw. "
                 "Choose an ansatz that moves the observables."

@@ -1,8 +1,9 @@
 """Ranks ansatzes by forecasts of their training, over random initialisations."""
 
+import contextlib
 import copy
-import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,15 +12,16 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.arrays import Array, whole_number
-from pennylane_qntk.circuits.arguments import Binder
+from pennylane_qntk.circuits.arguments import Binder, require_same_index
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.results.comparison import Candidate, Comparison
 from pennylane_qntk.results.losses import squared_loss
-from pennylane_qntk.theory import Estimate, FrozenDynamics, advice
+from pennylane_qntk.results.measurement import measure
+from pennylane_qntk.theory import Estimate, advice
 from pennylane_qntk.theory.descent import Loss
-from pennylane_qntk.transforms.diagnosis import Diagnosis
+from pennylane_qntk.transforms.diagnosis import Diagnosis, require_room
 from pennylane_qntk.transforms.dispatch import apply
-from pennylane_qntk.transforms.planning import plan
+from pennylane_qntk.transforms.planning import Plan, plan
 from pennylane_qntk.transforms.problem import Problem
 
 _CURVE_POINTS = 60
@@ -95,40 +97,65 @@ def compare(
         forecast = functools.partial(_forecast, y=y, loss=loss, warmup=real_steps, times=times)
         # One seed for all, so that an ansatz's figures do not depend on what it is listed with.
         seed = int(np.random.default_rng(checked.seed).integers(2**63))
+        runs = {}
+        for name, starter in starters.items():  # a fault in the last must not waste the circuits of the first
+            with _naming(name):
+                starts = _starts(starter, X, seed, draws)
+                first = next(starts)
+                check = functools.partial(_checked_targets, y=y, warmup=real_steps)
+                apply(first.model, check, (), options)(*first.args, **first.kwargs)
+                cost = plan(first.model, **options)(*first.args, **first.kwargs)
+                runs[name] = itertools.chain([first], starts), cost
         candidates = []
-        for name, starter in starters.items():
-            try:
-                candidates.append(_candidate(name, _starts(starter, X, seed, draws), forecast, options, seed))
-            except Exception as error:
-                error.add_note(f"This happened in the ansatz {name!r}.")
-                raise
+        for name, run in runs.items():
+            with _naming(name):
+                candidates.append(_candidate(name, *run, forecast, options, seed))
         candidates.sort(key=lambda candidate: (candidate.loss.value, candidate.n_weights))
         return Comparison(candidates=tuple(candidates), steps=times, warmup=real_steps, draws=draws)
 
     return compared
 
 
-def _forecast(problem: Problem, *, y: Any, loss: Loss, warmup: int, times: Array) -> _Draw:
+@contextlib.contextmanager
+def _naming(ansatz: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This happened in the ansatz {ansatz!r}.")
+        raise
+
+
+def _checked_targets(problem: Problem, *, y: Any, warmup: int) -> Array:
+    """Return the flat targets, or refuse a start that could not be forecast. No circuit runs."""
+    require_same_index(problem.data, y)
     targets = problem.layout(problem.data).targets(y)
-    problem.require_budget((problem.data, 1, 1 + warmup + bool(warmup)), (problem.data, 2, 1))
-    found = Diagnosis(problem, y, loss, None)
-    frozen = found.frozen()
+    require_room(problem, has_targets=True)
+    jacobians = (1 + warmup + bool(warmup)) * problem.model.measurement_runs
+    problem.require_budget((problem.data, 1, jacobians), (problem.data, 2, 1))
+    return targets
+
+
+def _forecast(problem: Problem, *, y: Any, loss: Loss, warmup: int, times: Array) -> _Draw:
+    targets = _checked_targets(problem, y=y, warmup=warmup)
+    start = Diagnosis(problem, y, loss, None)
+    frozen = start.frozen()
     descent, losses = frozen.descent, []
-    if warmup and found.recommended:
+    if warmup and start.recommended:
         later, model = copy.copy(problem), problem.model.without_progress()
         for _ in range(warmup):
-            outputs, jacobian = model.jacobian(problem.data, later.weights)
-            losses.append(descent.loss_of(outputs - targets))
-            gradient = np.einsum("a,ap->p", outputs - targets, jacobian)
+            measured = measure(model, problem.data, later.weights)
+            residuals = measured.outputs - targets
+            losses.append(descent.loss_of(residuals) - descent.loss_scale * measured.loss_bias())
+            gradient = np.einsum("a,ap->p", residuals, measured.jacobian)
             later.weights = later.weights - descent.step_size * gradient
-        moved = Diagnosis(later, None, loss, None)
+        moved = Diagnosis(later, y, loss, None, has_advice=False)
         # A kernel that has grown must not make the forecast itself unstable.
-        rate = min(descent.learning_rate, 0.9 * descent.stability_limit(moved.spectrum.eigenvalues))
-        descent = dataclasses.replace(descent, learning_rate=rate)
-        frozen = FrozenDynamics(moved.spectrum, descent, moved.outputs, targets)
+        frozen = moved.frozen(
+            min(descent.learning_rate, 0.9 * descent.stability_limit(moved.spectrum.eigenvalues))
+        )
     is_real = times < len(losses)
     curve = np.r_[np.array(losses)[times[is_real]], frozen.loss(times[~is_real] - len(losses))]
-    return _Draw(curve, found.alignment, advice.effective_rank(found.spectrum.eigenvalues), found.recommended)
+    return _Draw(curve, start.alignment, advice.effective_rank(start.spectrum.eigenvalues), start.recommended)
 
 
 _Starter = Callable[[Any, np.random.Generator], _Start]
@@ -140,13 +167,17 @@ def _starts(starter: _Starter, X: Any, seed: int, draws: int) -> Iterator[_Start
 
 
 def _candidate(
-    name: str, starts: Iterator[_Start], forecast: Callable[[Problem], _Draw], options: Any, seed: int
+    name: str,
+    starts: Iterator[_Start],
+    cost: Plan,
+    forecast: Callable[[Problem], _Draw],
+    options: Any,
+    seed: int,
 ) -> Candidate:
     drawn = []
     for index, start in enumerate(starts):
-        own = options if options.get("seed") is None else options | {"seed": seed + 1 + index}
-        drawn.append(apply(start.model, forecast, (), own)(*start.args, **start.kwargs))
-    cost = plan(start.model, **options)(*start.args, **start.kwargs)
+        seeded = options if options.get("seed") is None else options | {"seed": seed + 1 + index}
+        drawn.append(apply(start.model, forecast, (), seeded)(*start.args, **start.kwargs))
     curves, alignments, effective_ranks, rates = zip(*drawn, strict=True)
     return Candidate(
         name=name,

@@ -9,18 +9,19 @@ import numpy as np
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.losses import squared_loss
+from pennylane_qntk.results.measurement import jacobians_held, measure
 from pennylane_qntk.results.report import Report
 from pennylane_qntk.theory import Descent, FrozenDynamics, Spectrum, advice, checks
 from pennylane_qntk.theory.descent import Loss
 from pennylane_qntk.theory.laziness import Departure, Probe
-from pennylane_qntk.theory.spectrum import rounding_floor
+from pennylane_qntk.theory.subsampling import representatives
 from pennylane_qntk.transforms.dispatch import apply
-from pennylane_qntk.transforms.forecasting import measure
 from pennylane_qntk.transforms.groups import one_rate
+from pennylane_qntk.transforms.preflight import check_rank_tolerance
 from pennylane_qntk.transforms.problem import Problem
+from pennylane_qntk.transforms.rounding import Rounding
 
 _PROBED_ROWS = 4096
-_IDLE_TOLERANCE = 1e-8
 
 
 def diagnose(
@@ -36,7 +37,7 @@ def diagnose(
     """Transform a QNode into a `Report`: its spectrum, a learning rate, a step count and how far they hold.
 
     The result takes the QNode's arguments and optional targets ``y=``. It costs one Jacobian and its SVD.
-    Targets add second derivatives, on at most 4096 outputs drawn at random.
+    Targets add second derivatives: on all the data for the rate, and on 4096 outputs for the verdict.
 
     Args:
         model: A QNode written for one sample, or a torch module. Leave it out to get a decorator.
@@ -58,6 +59,7 @@ def diagnose(
     loss = squared_loss(loss, "diagnose")
     rate = None if learning_rate is None else one_rate(learning_rate, "diagnose")
     target = None if target_loss is None else checks.magnitude(target_loss, "target_loss")
+    check_rank_tolerance(rank_tolerance)
 
     def compute(problem: Problem, y: Any = None) -> Report:
         if y is None and (rate, target) != (None, None):
@@ -67,74 +69,111 @@ def diagnose(
     return apply(model, compute, ("y",), options)
 
 
-class Diagnosis:
-    """The derivatives of one problem, factored once."""
+def require_room(problem: Problem, has_targets: bool) -> None:
+    """Refuse a `Diagnosis` that would not fit in memory."""
+    rows, weights = problem.layout(problem.data).rows, len(problem.weights)
+    numbers = (2 + jacobians_held(problem.model)) * rows * weights
+    if has_targets and problem.uses_shifts:
+        numbers += _probed_samples(problem) * rows // len(problem.data.rows) * weights**2
+    what = f"A report on {rows} outputs and {weights} weights"
+    require(8 * numbers, problem.model.max_memory, what, "Pass fewer samples")
 
-    def __init__(self, problem: Problem, y: Any, loss: Loss, rank_tolerance: float | None) -> None:
-        self._problem, self._loss = problem, loss
-        self._layout = layout = problem.layout(problem.data)
+
+def _probed_samples(problem: Problem) -> int:
+    samples = len(problem.data.rows)
+    return min(samples, max(_PROBED_ROWS * samples // problem.layout(problem.data).rows, 1))
+
+
+class Diagnosis:
+    """The derivatives of one problem, factored once. Only `has_advice` adds the second derivatives."""
+
+    def __init__(
+        self, problem: Problem, y: Any, loss: Loss, rank_tolerance: float | None, has_advice: bool = True
+    ) -> None:
+        self._problem, self._loss, data = problem, loss, problem.data
+        self._layout = layout = problem.layout(data)
         self._targets = None if y is None else layout.targets(y)
         self._unit = Descent(learning_rate=1, n_outputs=layout.rows, loss=loss)
-        self._choose_samples()
-        self._require_room()
-        problem.require_budget((problem.data, 1, 1), (None if y is None else self._probed, 2, 1))
-        self.outputs, jacobian, noise = measure(problem)
-        self._noise = noise or 0.0
-        size = max(1.0, float(np.abs(self.outputs).max()))
-        self._floor = max(self._noise, size * rounding_floor(jacobian.shape))
-        self.spectrum = Spectrum.of_jacobian(jacobian, rank_tolerance=rank_tolerance, noise_floor=self._floor)
-        if self._targets is not None:
+        has_advice = has_advice and y is not None
+        require_room(problem, has_advice)
+        problem.require_budget(
+            (data, 1, problem.model.measurement_runs), (data if has_advice else None, 2, 1)
+        )
+        slopes = self._factor(rank_tolerance)
+        self.recommended: float | None = None
+        if has_advice and self._targets is not None:
             self._residuals = self.outputs - self._targets
             self.alignment = advice.alignment(self.spectrum, self._targets)
-            self._probe = self._second_order()
+            self._probe = self._second_order(*self._representatives(slopes))
             self._sharpness, bound = advice.steepness(self.spectrum, self._probe)
             self.recommended = 1 / bound / self._unit.loss_scale if self.spectrum.rank else None
 
-    def _choose_samples(self) -> None:
-        data = self._problem.data
-        count, width = len(data.rows), self._layout.rows // len(data.rows)
-        size = min(count, max(_PROBED_ROWS // width, 1))
-        chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
-        self._probed = data._replace(rows=data.rows[chosen])
-        self._rows = (width * chosen[:, None] + np.arange(width)).ravel()
+    def _factor(self, rank_tolerance: float | None) -> Array:
+        """Measure and factor the Jacobian, and return the squared length of each of its rows."""
+        problem = self._problem
+        measured = measure(problem.model, problem.data, problem.weights)
+        self.outputs, jacobian, noise = measured.outputs, measured.jacobian, measured.noise
+        self._noise = measured.noise_floor() or 0.0
+        self._output_noise = None if noise is None else (noise.outputs, noise.shares)
+        rounding = Rounding(problem, self.outputs, jacobian, self._targets)
+        floor = max(self._noise, rounding.floor)
+        self.spectrum = Spectrum.of_jacobian(jacobian, rank_tolerance=rank_tolerance, noise_floor=floor)
+        # Idle columns must not make up the weakest mode, even together, or the rank would need them.
+        weakest = float(self.spectrum.singular_values.min(initial=math.inf))
+        self._is_idle = rounding.idle_columns(floor, weakest / math.sqrt(len(problem.weights) + 1))
+        return np.vecdot(jacobian, jacobian)
 
-    def _require_room(self) -> None:
-        problem, rows, weights = self._problem, self._layout.rows, len(self._problem.weights)
-        numbers = 3 * rows * weights
-        if self._targets is not None and problem.uses_shifts:
-            numbers += len(self._rows) * weights**2
-        what = f"A report on {rows} outputs and {weights} weights"
-        require(8 * numbers, problem.model.max_memory, what, "Pass fewer samples")
+    def _representatives(self, slopes: Array) -> tuple[Array, Array]:
+        """Return the samples on which the verdict is reached, and for how many each stands."""
+        problem, samples = self._problem, len(self._problem.data.rows)
+        count = _probed_samples(problem)
+        if count == samples:
+            return np.arange(samples), np.ones(samples)
+        sizes = [slopes, self._residuals**2]
+        if not problem.uses_shifts:  # an outlier may show in its curvature alone
+            direction = np.random.default_rng(0).normal(size=(1, len(problem.weights)))
+            bends = problem.hessian_along(problem.data, direction)[0]
+            sizes.append(np.vecdot(bends, bends))
+        return representatives([size.reshape(samples, -1).sum(axis=1) for size in sizes], count)
 
-    def _second_order(self) -> Probe:
-        problem, data, residuals = self._problem, self._probed, self._residuals[self._rows]
+    def _second_order(self, chosen: Array, multiplicities: Array) -> Probe:
+        problem, data = self._problem, self._problem.data
+        residuals = self._residuals.reshape(len(data.rows), -1)
+        probed, width = data._replace(rows=data.rows[chosen]), residuals.shape[1]
 
         def outputs(displacement: Array) -> Array:
-            return problem.model.outputs(data, problem.weights + displacement)
+            return problem.model.outputs(probed, problem.weights + displacement)
 
+        probe = Probe(
+            rows=(width * chosen[:, None] + np.arange(width)).ravel(),
+            along=lambda direction: problem.hessian_along(probed, direction[None])[0],
+            curvature=lambda directions: problem.curvature(data, directions, residuals),
+            outputs=outputs if problem.model.is_exact else None,
+            multiplicities=multiplicities.repeat(width),
+        )
         if not problem.uses_shifts:
-            return Probe(
-                self._rows,
-                lambda direction: problem.hessian_along(data, direction[None])[0],
-                lambda directions: problem.curvature(data, directions, residuals),
-                outputs if problem.model.is_exact else None,
-            )
-        # Shift rules measure the whole Hessian for any direction, so it is measured once and kept.
-        hessians = problem.hessian_along(data, np.eye(len(problem.weights)))
-        curvature = np.einsum("a,paq->pq", residuals, hessians)
-        return Probe(
-            self._rows,
-            lambda direction: np.tensordot(direction, hessians, 1),
-            lambda directions: directions @ curvature,
-            outputs if problem.model.is_exact else None,
+            return probe
+        # Shift rules measure the whole Hessian for any direction, so each is measured once and kept.
+        identity, others = np.eye(len(problem.weights)), np.setdiff1d(np.arange(len(data.rows)), chosen)
+        hessians = problem.hessian_along(probed, identity)
+        curvature = np.einsum("a,paq->pq", residuals[chosen].ravel(), hessians)
+        if len(others):
+            curvature += problem.curvature(data._replace(rows=data.rows[others]), identity, residuals[others])
+        return dataclasses.replace(
+            probe,
+            along=lambda direction: np.tensordot(direction, hessians, 1),
+            curvature=lambda directions: directions @ curvature,
         )
 
     def frozen(self, learning_rate: float | None = None) -> FrozenDynamics:
-        """Return the frozen forecast, by default at the recommended rate."""
+        """Return the frozen forecast, by default at the recommended rate. Its loss is unbiased."""
         # With no recommendation the rank is 0, and every rate gives the same forecast.
         rate = learning_rate or self.recommended or 1.0
         descent = Descent(learning_rate=rate, n_outputs=self._layout.rows, loss=self._loss)
-        return FrozenDynamics(self.spectrum, descent, self.outputs, self._targets)
+        frozen = FrozenDynamics(self.spectrum, descent, self.outputs, self._targets)
+        if self._output_noise is not None:
+            frozen.remove_loss_bias(*self._output_noise)
+        return frozen
 
     def report(self, learning_rate: float | None, target_loss: float | None) -> Report:
         report = self._kernel_report()
@@ -157,13 +196,12 @@ class Diagnosis:
             alignment=self.alignment,
             label_shares=advice.mode_shares(self.spectrum, self._targets),
             residual_shares=advice.mode_shares(self.spectrum, self._residuals),
-            probed_outputs=len(self._rows),
+            probed_outputs=len(self._probe.rows),
         )
 
     def _kernel_report(self) -> Report:
         spectrum, eigenvalues = self.spectrum, self.spectrum.eigenvalues
-        cut = max(self._floor, _IDLE_TOLERANCE * spectrum.singular_values.max(initial=0))
-        idle, redundant = advice.spare_weights(spectrum, min(cut, self._idle_limit()))
+        idle, redundant = advice.spare_weights(spectrum, self._is_idle)
         return Report(
             n_outputs=self._layout.rows,
             n_weights=len(self._problem.weights),
@@ -177,12 +215,6 @@ class Diagnosis:
             redundant_weights=redundant,
             max_learning_rate=self._unit.stability_limit(eigenvalues),
             fastest_learning_rate=self._unit.stability_limit(eigenvalues[:1] + eigenvalues[-1:]),
-        )
-
-    def _idle_limit(self) -> float:
-        """Columns below this cannot make up the weakest mode even together, so the rank needs none."""
-        return float(self.spectrum.singular_values.min(initial=math.inf)) / math.sqrt(
-            len(self._problem.weights) + 1
         )
 
     def _verdict(self, frozen: FrozenDynamics, target: float) -> tuple[str, float]:

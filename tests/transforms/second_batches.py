@@ -24,7 +24,7 @@ def _train(circuit, first, second, w):
 
 def _ensemble(circuit, first, second, w):
     drawn = pq.ensemble(circuit, draws=3, seed=0)(first, w)
-    return drawn.forecast(y=_targets(first), learning_rate=0.05, x_test=second).test(3).mean.value
+    return drawn.forecast(y=_targets(first), learning_rate=0.005, x_test=second).test(3).mean.value
 
 
 WITH_A_SECOND_BATCH = {

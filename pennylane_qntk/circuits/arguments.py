@@ -166,7 +166,7 @@ class Call:
             return Leaf(start, given.shape, array_type(leaf, given))
 
         for name in names:
-            self.slots[name] = _map_leaves(self.slots[name], lambda leaf, name=name: take(leaf, name))  # type: ignore[misc]
+            self.slots[name] = map_leaves(self.slots[name], lambda leaf, name=name: take(leaf, name))  # type: ignore[misc]
         if arrays:
             self.weights = np.concatenate(arrays, axis=None)
         if not len(self.weights):
@@ -193,7 +193,7 @@ class Call:
 
     def placed(self, sample: Any, place: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return ``(args, kwargs)`` for one sample, with `place` applied to each `Leaf` and constant."""
-        filled = {name: _map_leaves(value, place) for name, value in self.slots.items()}
+        filled = {name: map_leaves(value, place) for name, value in self.slots.items()}
         if self.data_name is not None:
             filled[self.data_name] = sample
         items = list(filled.items())
@@ -208,7 +208,7 @@ class Call:
             # An array without axes still trains when it is passed back, which a NumPy scalar would not.
             return leaf.cut(weights) if leaf.shape else weights[..., leaf.start]
 
-        trees = tuple(_map_leaves(self.slots[name], place) for name in self.trained)
+        trees = tuple(map_leaves(self.slots[name], place) for name in self.trained)
         return trees[0] if len(trees) == 1 else trees
 
 
@@ -414,18 +414,19 @@ def _number_shape(value: Any) -> tuple[int, ...] | None:
     return None if shape is None else (len(value), *shape)
 
 
-def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each leaf of nested containers. A rectangular list of numbers is one leaf."""
     if type(value) is np.ndarray:
         return function(value)
     if isinstance(value, dict):
-        return {key: _map_leaves(item, function) for key, item in value.items()}
+        return {key: map_leaves(item, function) for key, item in value.items()}
     if isinstance(value, list | tuple) and type(value) is not Leaf and _number_shape(value) is None:
-        items = [_map_leaves(item, function) for item in value]
+        items = [map_leaves(item, function) for item in value]
         return getattr(value, "_make", type(value))(items)
     return function(value)
 
 
 def leaves_of(value: Any) -> Iterator[Any]:
     found: list[Any] = []
-    _map_leaves(value, found.append)
+    map_leaves(value, found.append)
     return iter(found)

@@ -11,7 +11,7 @@ import pennylane as qp
 
 from pennylane_qntk.arrays import Array, copied, to_numpy
 from pennylane_qntk.blas import inner_products
-from pennylane_qntk.circuits.arguments import AUTO, Binder
+from pennylane_qntk.circuits.arguments import AUTO, Binder, map_leaves
 from pennylane_qntk.circuits.labels import positions_by_name
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.pickling import dumps
@@ -43,9 +43,6 @@ class TangentKernel:
            [6.]])
     """
 
-    # Where each array of a QNode's `_points` lies in the trained arguments.
-    _paths: list[tuple[Any, ...]] | None = None
-
     def __init__(
         self, model: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
@@ -55,6 +52,8 @@ class TangentKernel:
         self._args, self._kwargs = mapped(args, copied), mapped(dict(kwargs or {}), copied)
         # For each array of weights, its values at every point that the mean runs over.
         self._points: dict[str, Array] | list[Array] | None = None
+        # Where each array of a QNode's `_points` lies in the trained arguments.
+        self._paths: list[tuple[Any, ...]] | None = None
         self._position, self._data_name, self._constants = 0, "", {}
         if isinstance(model, qp.QNode):
             self._position, self._data_name = _data_slot(model, options.get("inputs", AUTO))
@@ -150,6 +149,12 @@ class TangentKernel:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
+        if "_paths" not in vars(self):  # the first format, in which NumPy scalars stand for weights
+            self._paths = None
+            self._args, self._kwargs = (
+                tuple(map_leaves(value, _scalar_as_array) for value in self._args),
+                map_leaves(self._kwargs, _scalar_as_array),
+            )
         self._transformed = apply(self.model, self._kernel, ("_other",), self._options)
 
     def __repr__(self) -> str:
@@ -230,6 +235,10 @@ def _data_slot(qnode: Any, inputs: Any) -> tuple[int, str]:
         raise ValueError("A kernel needs data, but the circuit takes no arguments. Give it one for the data.")
     is_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
     return sys.maxsize if is_keyword else list(parameters).index(name), name
+
+
+def _scalar_as_array(leaf: Any) -> Any:
+    return np.array(leaf) if isinstance(leaf, np.floating) else leaf
 
 
 def _constants_of(module: Any) -> dict[str, Array]:

@@ -125,3 +125,11 @@ def test_a_kernel_that_no_longer_fits_its_model_is_refused():
         pq.PathKernel(circuit, W)
     with pytest.raises(ValueError, match="needs data"):
         pq.TangentKernel(circuit, W, inputs=None)
+
+
+def test_a_pickle_of_the_first_format_still_trains_its_numpy_scalars():
+    shifted = qp.QNode(lambda x, w, last: circuit.func(x, [w[0], w[1], last]), circuit.device)
+    kernel = pq.TangentKernel(shifted, W[:2], W[2])
+    assert not np.allclose(pickle.loads(pickle.dumps(kernel))(X, X2), expected(W))
+    del kernel._paths
+    assert_close(pickle.loads(pickle.dumps(kernel))(X, X2), expected(W))

@@ -1,7 +1,9 @@
 """Describes circuits, backends and options as plain data that is the same in every process."""
 
 import dataclasses
+import functools
 import hashlib
+import inspect
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +12,13 @@ import numpy as np
 from qiskit.circuit import ParameterExpression, QuantumCircuit
 from qiskit.transpiler import CouplingMap, Target
 from qiskit_aer.noise import NoiseModel
+
+from pennylane_qntk.arrays import library_of, to_numpy
+from pennylane_qntk.engines.options import Options
+
+# The options that change a job are part of its key. The others may change before a run resumes.
+_OPTION_NAMES = {field.name for field in dataclasses.fields(Options)}
+_SETTINGS_MODULES = ("pennylane_qntk.transforms.recipe", "pennylane_qntk.transforms.groups")
 
 
 def describe(value: Any) -> Any:
@@ -42,6 +51,33 @@ def describe(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return describe({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     return repr(value)
+
+
+def describe_call(value: Any, depth: int = 12) -> Any:
+    """Return what tells one call from another: functions by name, with the numbers and text that they hold.
+
+    Most other objects count by their class alone, since a repeated call must get the same description.
+    """
+    if isinstance(value, bool | int | float | complex | str | None | np.generic):
+        return describe(value)
+    if hasattr(value, "shape") and (library_of(value) != "numpy" or hasattr(value, "__array__")):
+        return describe(np.asarray(value) if library_of(value) == "numpy" else to_numpy(value, "an argument"))
+    parts: list[Any] = []
+    if isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+    elif inspect.isfunction(value):
+        # A user's function may hold counters or logs, which move on during a failed call.
+        is_ours = str(value.__module__).startswith("pennylane_qntk.")
+        parts = [value.__qualname__, inspect.getclosurevars(value).nonlocals if is_ours else None]
+    elif isinstance(value, Mapping):
+        parts = [(key, value[key]) for key in sorted(value, key=str) if key not in _OPTION_NAMES]
+    elif isinstance(value, list | tuple):
+        parts = list(value)
+    elif type(value).__module__ in _SETTINGS_MODULES:
+        parts = [vars(value)]
+    else:  # an optimiser of torch or PennyLane
+        parts = [getattr(value, name, None) for name in ("param_groups", "stepsize")]
+    return [type(value).__name__, [describe_call(part, depth - 1) for part in parts] if depth else None]
 
 
 def describe_backend(backend: Any, is_local: bool) -> Any:

@@ -19,12 +19,13 @@ from pennylane_qntk.arrays import Array, whole_number
 from pennylane_qntk.circuits.errors import Refused
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.engines.qiskit.conversion import REGISTER, Transpiled, Transpiler, counts_of
-from pennylane_qntk.engines.qiskit.identity import describe, describe_backend
+from pennylane_qntk.engines.qiskit.identity import describe, describe_backend, describe_call
 from pennylane_qntk.engines.qiskit.jobs import Jobs, Order, Tallies
+from pennylane_qntk.engines.qiskit.noise import steps_of
 from pennylane_qntk.engines.qiskit.packing import Demand, Limits, Piece, pack
 from pennylane_qntk.engines.qiskit.record import Record, digest
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler
-from pennylane_qntk.engines.session import Session
+from pennylane_qntk.engines.session import Ledger, Session
 
 JOB_EXECUTIONS = 10_000_000
 
@@ -61,6 +62,9 @@ class _Block(NamedTuple):
         return self.circuit, values, self.shots
 
 
+_Batch = list[list[_Block]]
+
+
 class RuntimeSampler(Sampler):
     is_remote = True
 
@@ -78,8 +82,8 @@ class RuntimeSampler(Sampler):
         self._limits = Limits(
             JOB_EXECUTIONS if own_limit is None else whole_number(own_limit, "max_job_executions"),
             _stated_limit(backend, "max_circuits", "max_experiments"),
-            # Locally, circuits with unequal shots run apart but start from one seed.
-            equal_shots=self._is_local,
+            # Runtime deprecates unequal shots in a job, and locally they would start from one seed.
+            equal_shots=True,
         )
         self._max_shots = _stated_limit(backend, "max_shots") or math.inf
         if self._is_local:
@@ -104,18 +108,15 @@ class RuntimeSampler(Sampler):
         return self._prepared(self._transpiler.calibration(qubits, ones), shots, None)
 
     def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
-        return len(self._pack(work))
+        return len(self._pack(work, self._limits))
 
     def run(self, work: Sequence[tuple[Prepared, Array]], session: Session) -> list[Counts]:
         # A session may be opened after the transform is made, and it brings its own backend.
         mode = self._device.session or self._device.backend
         backend = SamplerV2(mode=mode).backend()
-        record, ledger = Record(self._checkpoint), session.ledger
-        batch = [
-            [block for piece in pieces for block in _blocks(*work[piece.demand], piece)]
-            for pieces in self._pack([(prepared, len(points)) for prepared, points in work])
-        ]
-        history = digest([ledger.history, self._setting(session, backend), describe(batch)])
+        ledger = session.ledger
+        batch, history = self._batch(work, [ledger.history, self._setting(session, backend)])
+        record = self._record(ledger, digest([history, 0]))
         # Recorded jobs draw their seeds too, so that a resumed run equals an unbroken one.
         seeds = self.stream(session).integers(1, 2**53, len(batch)).tolist()
         orders = [
@@ -130,8 +131,33 @@ class RuntimeSampler(Sampler):
             _record_circuit(record, prepared.payload)
         tallies = iter(Jobs(record, backend.name, self._service).complete(orders))
         ledger.history = history
-        ledger.on_success.append(record.retire)
         return [_counts([next(tallies) for _ in points], prepared) for prepared, points in work]
+
+    def _batch(self, work: Sequence[tuple[Prepared, Array]], before: list[Any]) -> tuple[_Batch, str]:
+        """Return the blocks of each job, and the digest of them and all that came `before`."""
+
+        def packed(limits: Limits) -> tuple[_Batch, str]:
+            batch = [
+                [block for piece in pieces for block in _blocks(*work[piece.demand], piece)]
+                for pieces in self._pack([(prepared, len(points)) for prepared, points in work], limits)
+            ]
+            return batch, digest([*before, describe(batch)])
+
+        if not self._is_local and len({prepared.payload.shots for prepared, _ in work}) > 1:
+            # A record without an owner may hold paid jobs of unequal shots.
+            batch, history = packed(self._limits._replace(equal_shots=False))
+            if Record(self._checkpoint).read(digest([history, 0])) is not None:
+                return batch, history
+        return packed(self._limits)
+
+    def _record(self, ledger: Ledger, first_key: str) -> Record:
+        """Return the run's own record, which its first batch claims."""
+        record = Record(self._checkpoint)
+        if record.folder not in ledger.records:
+            record.claim(first_key, digest([describe_call(ledger.call), ledger.planned]))
+            ledger.records[record.folder] = record
+            ledger.on_success.append(record.retire)
+        return ledger.records[record.folder]
 
     def _setting(self, session: Session, backend: Any) -> Any:
         options = {name: getattr(self._options, name) for name in _PHYSICAL_OPTIONS}
@@ -144,8 +170,9 @@ class RuntimeSampler(Sampler):
         circuit = _Circuit(transpiled, repeats, math.ceil(total / repeats), key)
         return Prepared(circuit, transpiled.qubits, total, 0, size + 8 * len(transpiled.columns))
 
-    def _pack(self, work: Sequence[tuple[Prepared, int]]) -> list[list[Piece]]:
-        return pack([Demand(count, p.payload.repeats, p.payload.shots) for p, count in work], self._limits)
+    @staticmethod
+    def _pack(work: Sequence[tuple[Prepared, int]], limits: Limits) -> list[list[Piece]]:
+        return pack([Demand(count, p.payload.repeats, p.payload.shots) for p, count in work], limits)
 
     def stream(self, session: Session) -> np.random.Generator:
         seeds = self._options.simulator.seed_simulator, self._device.backend.options.get("seed_simulator")
@@ -168,16 +195,13 @@ class RuntimeSampler(Sampler):
 
     def _recorded_circuit(self, key: str) -> Transpiled | None:
         """Return the circuit that an unfinished run began with, if the backend can still run it."""
-        entry = Record(self._checkpoint).read(key)
-        if entry is None:
-            return None
-        (circuit,) = qpy.load(io.BytesIO(base64.b64decode(entry["qpy"])))
-        target = self._device.backend.target
-        for item in circuit.data:
-            qubits = tuple(circuit.find_bit(qubit).index for qubit in item.qubits)
-            if item.name != "barrier" and not target.instruction_supported(item.name, qubits):
-                return None
-        return Transpiled(circuit)
+        for entry in Record(self._checkpoint).read_from_all_runs(key):
+            (circuit,) = qpy.load(io.BytesIO(base64.b64decode(entry["qpy"])))
+            target = self._device.backend.target
+            steps = steps_of(circuit)
+            if all(target.instruction_supported(step.operation.name, step.qubits) for step in steps):
+                return Transpiled(circuit)
+        return None
 
 
 def _record_circuit(record: Record, circuit: _Circuit) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import pennylane as qp
-
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.program import Program
 from pennylane_qntk.circuits.reader import Target
@@ -16,7 +14,6 @@ from pennylane_qntk.engines.device.tapes import (
     DeviceSampler,
     ExactBackend,
     Execute,
-    amplitudes_per_wire,
     device_executor,
 )
 from pennylane_qntk.engines.evaluation import Evaluator
@@ -24,16 +21,7 @@ from pennylane_qntk.engines.sampling.backend import SampledBackend
 from pennylane_qntk.engines.sampling.local import SimulatedSampler
 from pennylane_qntk.engines.sampling.sampler import Sampler
 from pennylane_qntk.engines.session import Session
-
-# Exact classes: a subclass may add noise.
-_IDEAL_SIMULATORS = {
-    "pennylane.devices.default_qubit.DefaultQubit",
-    "pennylane_lightning.lightning_qubit.lightning_qubit.LightningQubit",
-    "pennylane_qntk.plugin.device.QntkQubit",
-}
-_QISKIT_AER = "pennylane_qiskit.aer.AerDevice"
-_QISKIT_REMOTE = "pennylane_qiskit.remote.RemoteDevice"
-_NOISY_DEVICE = "pennylane_qntk.engines.qiskit.device.NoisyDevice"
+from pennylane_qntk.engines.traits import Family, traits_of, without_facade
 
 
 class Choice(NamedTuple):
@@ -52,23 +40,23 @@ class Choice(NamedTuple):
 
 
 def choose(source: Source, session: Session) -> Choice:
-    kind, options = type(source.device), session.options
+    family, options = traits_of(source.device).family, session.options
 
     def fallback(reason: str) -> Choice:
         return on_device(source, reason, session)
 
-    if choice := _on_qiskit(source, session, fallback):
+    if choice := _on_qiskit(source, family, session, fallback):
         return choice
     if options.engine == "device":
         return fallback('engine="device" was requested')
-    if kind is qp.devices.DefaultMixed and source.device.readout_err is None:
+    if family == "mixed":
         reason = "default.mixed has only the noise that is written in the circuit"
         if source.shots or options.mitigation:
             return by_sampler("compiled", reason, SimulatedSampler(source.device), session, fallback)
         return Choice("compiled", reason, compiled.NOISY_TARGET, compiled_evaluator, session, fallback)
     if source.shots:
         return fallback("the circuit has shots")
-    if f"{kind.__module__}.{kind.__name__}" not in _IDEAL_SIMULATORS:
+    if family != "ideal":
         return fallback(f"{source.device.name} is not one of PennyLane's ideal local simulators")
     return Choice(
         "compiled",
@@ -85,6 +73,7 @@ def on_device(
 ) -> Choice:
     """Run tapes through `execute` (by default on the device), always for at least `order` derivatives."""
     execute = execute or device_executor(source, session)
+    growth = traits_of(source.device).amplitudes_per_wire
 
     def backend(circuits: Sequence[ShiftedCircuit]) -> Any:
         if session.options.mitigation or any(circuit.shots for circuit in circuits):
@@ -95,7 +84,7 @@ def on_device(
         "device",
         reason,
         device.TARGET,
-        lambda p: Evaluator(p, device.ShiftEngine(p, backend, order, amplitudes_per_wire(source.device))),
+        lambda p: Evaluator(p, device.ShiftEngine(p, backend, order, growth)),
         session,
     )
 
@@ -106,39 +95,47 @@ def by_sampler(
     sampler: Sampler,
     session: Session,
     fallback: Callable[[str], Choice] | None = None,
+    noisy_target: Target | None = None,
 ) -> Choice:
+    """Shift gates and sample. A `noisy_target` keeps only the gates whose rules hold under its noise."""
+
+    def backend(circuits: Sequence[ShiftedCircuit]) -> SampledBackend:
+        return SampledBackend(circuits, sampler, session)
+
     def evaluator(program: Program) -> Evaluator:
-        return Evaluator(
-            program, device.ShiftEngine(program, lambda circuits: SampledBackend(circuits, sampler, session))
-        )
+        return Evaluator(program, device.ShiftEngine(program, backend, defers=noisy_target is not None))
 
-    return Choice(name, reason, device.TARGET, evaluator, session, fallback)
+    return Choice(name, reason, noisy_target or device.TARGET, evaluator, session, fallback)
 
 
-def _on_qiskit(source: Source, session: Session, fallback: Callable[[str], Choice]) -> Choice | None:
+def _on_qiskit(
+    source: Source, family: Family, session: Session, fallback: Callable[[str], Choice]
+) -> Choice | None:
     """Return None for any other device, without importing Qiskit."""
-    inner = getattr(source.device, "target_device", source.device)
-    kind = f"{type(inner).__module__}.{type(inner).__name__}"
-    if kind == _QISKIT_REMOTE:
+    if family == "qiskit.remote":
         from pennylane_qntk.engines.qiskit.runtime import RuntimeSampler
 
         reason = "qiskit.remote takes one parametrised circuit for all samples and shifts"
         return by_sampler("qiskit", reason, RuntimeSampler(source, session), session, fallback)
-    if kind not in (_QISKIT_AER, _NOISY_DEVICE):
+    if family not in ("qiskit.aer", "qntk.noisy"):
         return None
     from pennylane_qntk.engines.qiskit import aer
 
-    setup = aer.plugin_setup(inner, source.folds) if kind == _QISKIT_AER else inner.aer_setup(source.folds)
+    inner, is_calibrated = without_facade(source.device), session.options.mitigation is not None
+    if family == "qiskit.aer":
+        setup, target = aer.plugin_setup(inner, source.folds, is_calibrated), None
+    else:
+        setup, target = inner.aer_setup(is_calibrated), aer.NOISY_TARGET
     if setup is None:
         return None
 
     def on_aer(reason: str) -> Choice:
-        return by_sampler("qiskit", reason, aer.AerSampler(setup), session, fallback)
+        return by_sampler("qiskit", reason, aer.AerSampler(setup), session, fallback, target)
 
     if session.options.engine == "device":
         return on_aer('engine="device" was requested')
     reason = "the transpiled circuit and its Aer noise are simulated exactly"
-    return by_sampler("compiled", reason, aer.CompiledAerSampler(setup), session, on_aer)
+    return by_sampler("compiled", reason, aer.CompiledAerSampler(setup), session, on_aer, target)
 
 
 def compiled_evaluator(program: Program) -> Evaluator:

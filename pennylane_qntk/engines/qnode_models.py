@@ -1,8 +1,8 @@
 """From a QNode and the arguments of a call to a model."""
 
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pennylane as qp
@@ -15,6 +15,37 @@ from pennylane_qntk.engines.choice import choose
 from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
+from pennylane_qntk.engines.settings import SettingsKey
+
+Reading = TypeVar("Reading")
+
+
+class JitCache(Generic[Reading]):
+    """Keeps what has been read from a QNode, for each form of its arguments and each of its settings."""
+
+    def __init__(self, qnode: Any, is_on: bool) -> None:
+        self._is_on, self._settings = is_on, SettingsKey(qnode)
+        self._readings: LRUCache[Hashable, Reading] = LRUCache(16)
+        self._lock = threading.Lock()
+
+    def get(self, call: Call, variant: Hashable, read: Callable[[], Reading]) -> Reading:
+        """Return the result of `read`, from an earlier call like this one with the same `variant` if any."""
+        if not self._is_on:
+            return read()
+        try:
+            constants = fingerprint(call.slots, trust_hash=True)
+        except Opaque:  # a constant that could change unnoticed
+            return read()
+        key = call.data.shape, call.data.type, variant, constants, self._settings()
+        with self._lock:
+            reading = self._readings.get(key)
+            if reading is None:
+                reading = self._readings[key] = read()
+        return reading
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle starts empty."""
+        return type(self), (self._settings.qnode, self._is_on)
 
 
 class QNodeModels:
@@ -30,10 +61,9 @@ class QNodeModels:
         self._qnode, self._options, self._memory = qnode, options, options.memory_limit()
         self.binder = Binder(qnode.func, options.inputs, options.argnums)
         self.signature = self.binder.signature
-        self._models: LRUCache[Hashable, CircuitModel] = LRUCache(16)
+        self._models: JitCache[CircuitModel] = JitCache(qnode, options.jit)
         # Calls that do not begin a session, such as a layer's, must not repeat each other's shots.
         self._random = None if options.seed is None else np.random.default_rng(options.seed)
-        self._lock = threading.Lock()
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CircuitModel, Call]:
         call = self.binder.bind(args, kwargs)
@@ -41,13 +71,7 @@ class QNodeModels:
 
     def model_of(self, call: Call, data_varies: bool = False) -> CircuitModel:
         """Return the model of a bound call. With `data_varies`, it has derivatives in the data too."""
-        key = self._key(call, data_varies) if self._options.jit else None
-        if key is None:
-            return self._model(call, data_varies)
-        with self._lock:
-            model = self._models.get(key)
-            if model is None:
-                model = self._models[key] = self._model(call, data_varies)
+        model = self._models.get(call, data_varies, lambda: self._model(call, data_varies))
         model.call = call  # the earlier call's constants may since have been changed in place
         return model
 
@@ -61,9 +85,3 @@ class QNodeModels:
             self._options.progress,
             data_varies,
         )
-
-    def _key(self, call: Call, data_varies: bool) -> Hashable | None:
-        try:
-            return call.data.shape, call.data.type, data_varies, fingerprint(call.slots, trust_hash=True)
-        except Opaque:  # a constant that could change unnoticed
-            return None

@@ -39,10 +39,14 @@ class ShiftEngine:
         backend: Callable[[Sequence[ShiftedCircuit]], Backend],
         order: int = 0,
         growth: int = 0,
+        defers: bool = False,
     ) -> None:
-        """`growth` is the factor by which each wire grows a state that the backend holds in memory."""
+        """`growth` is the factor by which each wire grows a state that the backend holds in memory.
+
+        With `defers`, conditional gates are shifted as the controlled ones that they become.
+        """
         self._growth = growth
-        self._circuits = [ShiftedCircuit(circuit, program.one) for circuit in program.circuits]
+        self._circuits = [ShiftedCircuit(circuit, program.one, defers) for circuit in program.circuits]
         self._backend, self._order = backend(self._circuits), order
         self.is_exact, self.is_remote = self._backend.is_exact, self._backend.is_remote
 

@@ -51,11 +51,16 @@ def runs_as_written(op: Any) -> bool:
     return _spectra(op) is not None or (isinstance(op, qp.QubitUnitary) and not trains(op))
 
 
-def rules(op: Any, amplitudes: bool) -> list[Rule]:
-    """Return the first-derivative rule of each parameter of `op`, for `amplitudes` or for expectations."""
+def rules(op: Any, amplitudes: bool, defers: bool = False) -> list[Rule]:
+    """Return the first-derivative rule of each parameter of `op`, for `amplitudes` or for expectations.
+
+    A device that `defers` measurements runs a conditional gate as a controlled one, with noise inside it.
+    """
     if isinstance(op, _LINEAR_CHANNELS):
         return [[(1.0, 0.0, 1.0), (-1.0, 0.0, 0.0)]]
     spectra = _spectra(op.base if isinstance(op, qp.ops.Conditional) else op)
+    if defers and isinstance(op, qp.ops.Conditional):
+        spectra = [(*spectrum, 0.0) for spectrum in spectra or ()]
     return [_rule(spectrum, amplitudes) for spectrum in spectra or ()]
 
 

@@ -41,7 +41,7 @@ class _Slot(NamedTuple):
 class ShiftedCircuit:
     """Parameter ``k`` is ``scales[k] * values[nodes[k]]``. Those in `trained` have derivatives."""
 
-    def __init__(self, circuit: Circuit, one: int) -> None:
+    def __init__(self, circuit: Circuit, one: int, defers: bool = False) -> None:
         self.shots = circuit.shots
         self.measurements = [measurement for measurement, _ in circuit.measurements]
         self._chosen = None
@@ -68,7 +68,9 @@ class ShiftedCircuit:
                 if trains(value):
                     is_state = isinstance(op, qp.StatePrep)
                     self._amplitudes = slots[-1] if is_state else self._amplitudes
-                    rule = AMPLITUDE_RULE if is_state else rules(op, self._chosen is not None)[position]
+                    rule = (
+                        AMPLITUDE_RULE if is_state else rules(op, self._chosen is not None, defers)[position]
+                    )
                     self._rules |= {k: rule for k in range(start, len(parts)) if trains(parts[k])}
             self._gates.append((op, slots))
         self.nodes = np.array([part.node if type(part) is Real else one for part in parts], np.int64)

@@ -13,6 +13,7 @@ from pennylane_qntk.engines.base import Cost
 from pennylane_qntk.engines.device.shifted import ShiftedCircuit
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler
 from pennylane_qntk.engines.session import Session
+from pennylane_qntk.engines.traits import own_stream, traits_of
 
 Execute = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -20,7 +21,6 @@ Execute = Callable[[Sequence[Any]], Sequence[Any]]
 _SECONDS_PER_GATE = 2e-5
 _BYTES_PER_GATE = 500
 _BROADCAST_AMPLITUDES = 1 << 18
-_BROADCASTING_DEVICES = {qp.devices.DefaultQubit: 2, qp.devices.DefaultMixed: 4}  # amplitudes for each wire
 # For more wires, a list of shots is shorter than their probabilities.
 _PROBABILITY_WIRES = 12
 
@@ -36,14 +36,9 @@ def device_executor(source: Source, session: Session) -> Execute:
     return execute
 
 
-def amplitudes_per_wire(device: Any) -> int:
-    """By what factor each wire grows the state that `device` holds in this machine's memory, or 0."""
-    return _BROADCASTING_DEVICES.get(type(device), 2 * (getattr(device, "name", "") == "lightning.qubit"))
-
-
 def _reseeded(device: Any, random: np.random.Generator) -> Any:
     """PennyLane has no call for this, but its simulators all keep their stream in ``_rng``."""
-    if not isinstance(getattr(device, "_rng", None), np.random.Generator):
+    if own_stream(device) is None:
         raise ValueError(f"seed= cannot control the shots of {device.name}. Seed the device itself instead.")
     device = copy.copy(device)
     device._rng, device._prng_key = random, None
@@ -56,9 +51,9 @@ class _Tapes:
     def __init__(self, experiment: Experiment, measurements: Sequence[Any], device: Any) -> None:
         self._experiment, self._measurements = experiment, measurements
         self.qubits = len({wire for item in (*experiment.example, *measurements) for wire in item.wires})
-        self._batch = 1
-        if experiment.broadcasts and type(device) in _BROADCASTING_DEVICES:
-            self._batch = max(1, _BROADCAST_AMPLITUDES // _BROADCASTING_DEVICES[type(device)] ** self.qubits)
+        self._batch, traits = 1, traits_of(device)
+        if experiment.broadcasts and traits.broadcasts:
+            self._batch = max(1, _BROADCAST_AMPLITUDES // traits.amplitudes_per_wire**self.qubits)
         gates = (len(experiment.example) + 10) / self._batch**0.5
         self.seconds, self.size = (
             _SECONDS_PER_GATE * gates,

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pennylane as qp
+from pennylane_qiskit.converter import QISKIT_OPERATION_MAP
 from qiskit.circuit import Gate
 from qiskit.circuit.library import StatePreparation, UnitaryGate
 from qiskit.primitives import BitArray
@@ -14,8 +16,11 @@ from qiskit_aer.library import SaveProbabilities
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
+from pennylane_qntk.circuits.gates import trains
+from pennylane_qntk.circuits.reader import Target
+from pennylane_qntk.engines.device.shift_rules import runs_as_written
 from pennylane_qntk.engines.qiskit import density
-from pennylane_qntk.engines.qiskit.conversion import Transpiled, Transpiler, counts_of
+from pennylane_qntk.engines.qiskit.conversion import Transpiled, Transpiler, counts_of, measured_qubits
 from pennylane_qntk.engines.qiskit.noise import Noise, Step, active_qubits, steps_of
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler, draw
 from pennylane_qntk.engines.session import Session
@@ -33,6 +38,20 @@ _SECONDS_PER_AMPLITUDE = 2e-9
 Run = Callable[[Array, np.random.Generator, int], Counts]
 
 
+def _shifts_whole(op: Any) -> bool:
+    """Whether to shift `op` itself. Noise between the parts of a gate adds frequencies that its rule lacks.
+
+    The device decomposes the other gates into the same parts. PennyLane cannot do that for a general
+    controlled gate without the value of its angle.
+    """
+    is_controlled = type(op) in (qp.ops.Controlled, qp.ops.ControlledOp)
+    is_split = op.has_decomposition and op.name not in QISKIT_OPERATION_MAP and not is_controlled
+    return runs_as_written(op) and not (is_split and trains(op) and len(op.wires) > 1)
+
+
+NOISY_TARGET = Target(_shifts_whole, defers=False)
+
+
 class AerSetup(NamedTuple):
     """`options` are Aer's run options. `random` is the device's own stream, if it is seeded."""
 
@@ -46,7 +65,7 @@ class AerSetup(NamedTuple):
         return self.options.get("method") or "automatic"
 
 
-def plugin_setup(device: Any, folds: bool) -> AerSetup | None:
+def plugin_setup(device: Any, folds: bool, same_qubits: bool) -> AerSetup | None:
     """Read a ``qiskit.aer`` device. Return None if its backend is not a simulator of shots or states."""
     if not isinstance(device.backend, AerSimulator):
         return None
@@ -61,6 +80,7 @@ def plugin_setup(device: Any, folds: bool) -> AerSetup | None:
         device.wires,
         {**device.transpile_args, "routing_method": "none"},  # as the plugin does
         folds,
+        same_qubits=same_qubits,
     )
     options = {key: value for key, value in options.items() if key not in ("shots", "memory")}
     return AerSetup(transpiler, noise, options, None if seed is None else np.random.default_rng(seed))
@@ -148,8 +168,11 @@ class AerSampler(_LocalSampler):
             )
 
         def run(points: Array, random: np.random.Generator, memory: int) -> Counts:
-            parts = [self._probabilities(*batch, qubits) for batch in transpiled.batches(points)]
-            return draw(noise.read_out(np.concatenate(parts), qubits), shots, random)
+            parts = []
+            for circuit, values in transpiled.batches(points):
+                read = measured_qubits(circuit)
+                parts.append(noise.read_out(self._probabilities(circuit, values, read), read))
+            return draw(np.concatenate(parts), shots, random)
 
         return run, seconds, (64 << len(qubits)) + 500 * len(steps)
 

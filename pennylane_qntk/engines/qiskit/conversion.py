@@ -1,5 +1,7 @@
 """From an `Experiment` to a transpiled Qiskit circuit, and from Qiskit's bit order to PennyLane's."""
 
+import itertools
+import operator
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from qiskit.transpiler.passes import LayoutTransformation
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
+from pennylane_qntk.circuits.gates import pauli_rotation
 from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment
 
@@ -40,12 +43,12 @@ class Transpiled:
         circuit: Shared between calls, so copy it before changing it.
         qubits: The physical qubit behind each measured bit.
         columns: The entry of a parameter vector that each of ``circuit.parameters`` takes.
-        at_point: If a gate cannot hold symbols, this makes each point's circuit, read on the same `qubits`.
-            `circuit` is then only an example.
+        at_point: If a gate cannot hold symbols, this makes each point's circuit. `circuit` and `qubits` are
+            then only an example, unless the `Transpiler` keeps to the `same_qubits`.
     """
 
     def __init__(self, circuit: Any, at_point: Callable[[Array], Any] | None = None) -> None:
-        self.circuit, self.at_point, self.qubits = circuit, at_point, _measured_qubits(circuit)
+        self.circuit, self.at_point, self.qubits = circuit, at_point, measured_qubits(circuit)
         self.columns = np.array([int(symbol.name[1:]) for symbol in circuit.parameters], np.int64)
 
     def batches(self, points: Array) -> Iterator[tuple[Any, Array]]:
@@ -61,20 +64,33 @@ class Transpiler:
     """Transpiles for a backend or a `Target`, with `options` for ``qiskit.transpile``.
 
     Virtual qubit ``k`` is ``wires[k]``. Equal circuits give equal results, in every process.
-    With `folds`, no gate is optimised away, and all circuits start on the qubits picked for the first.
+
+    Args:
+        folds: Optimise no gate away, and start all circuits on the qubits picked for the first.
+        blind: Hide every angle from the transpiler, and let no gate cancel its like. The result then depends
+            on the gates alone, and not on which angles are constant, equal or trained.
+        same_qubits: Read all points of a circuit on the same qubits, as a calibration needs, even if each
+            is transpiled on its own.
     """
 
     def __init__(
-        self, backend: Any, wires: Sequence[Hashable], options: Mapping[str, Any], folds: bool = False
+        self,
+        backend: Any,
+        wires: Sequence[Hashable],
+        options: Mapping[str, Any],
+        folds: bool = False,
+        *,
+        blind: bool = False,
+        same_qubits: bool = True,
     ) -> None:
-        self._folds = folds
+        self._folds, self._blind, self._same_qubits = folds, blind, same_qubits
         self._overrides: dict[str, Any] = {}
         self._wires = {wire: position for position, wire in enumerate(wires)}
         self._options = {"target" if isinstance(backend, Target) else "backend": backend, **options}
         if self._options.get("seed_transpiler") is None:
             self._options["seed_transpiler"] = 0
         try:
-            self._key: Hashable = (_describe(backend), fingerprint(dict(options)))
+            self._key: Hashable = (_describe(backend), fingerprint(dict(options)), blind)
         except Opaque:  # an option that could change unnoticed
             self._key = None
 
@@ -89,19 +105,33 @@ class Transpiler:
 
     def _experiment(self, experiment: Experiment, overrides: Mapping[str, Any]) -> Transpiled:
         symbols = np.empty(experiment.parameters, object)
-        # Qiskit sorts parameters by name, and tells them apart by UUID.
-        symbols[:] = [Parameter(f"p{k:07}", uuid=uuid.UUID(int=k)) for k in range(len(symbols))]
+        symbols[:] = [_symbol("p", k) for k in range(len(symbols))]
         try:
             gates, measured = self._gates(experiment, symbols)
         except Unsupported:
             raise
         except Exception:  # a fault of the circuit's own comes up again, on numbers
             return self._point_by_point(experiment, overrides)
-        content = tuple((name, qubits, *map(_content, parameters)) for name, qubits, parameters in gates)
         return self._cached(
-            (content, measured, len(self._wires), repr(overrides)),
-            lambda: self._transpile(self._circuit(gates, measured), **overrides),
+            self._circuit_key(gates, measured, overrides), lambda: self._compile(gates, measured, overrides)
         )
+
+    def _circuit_key(
+        self, gates: Sequence[_Gate], measured: Sequence[int], overrides: Mapping[str, Any]
+    ) -> Hashable:
+        content = tuple((name, qubits, *map(_content, parameters)) for name, qubits, parameters in gates)
+        return content, measured, len(self._wires), repr(overrides)
+
+    def _compile(self, gates: Sequence[_Gate], measured: Sequence[int], overrides: Mapping[str, Any]) -> Any:
+        """Return the transpiled circuit of these gates."""
+        if not self._blind:
+            return self._transpile(self._circuit(gates, measured), **overrides)
+        hidden, angles = _with_hidden_angles(list(_kept_apart(gates)))
+        outline = self._cached(
+            ("outline", self._circuit_key(hidden, measured, overrides)),
+            lambda: self._transpile(self._circuit(hidden, measured), **overrides),
+        )
+        return outline.circuit.assign_parameters(angles, strict=False)
 
     def calibration(self, qubits: Sequence[Any], ones: Sequence[int]) -> Transpiled:
         """Return the circuit that sets these physical qubits to `ones` and reads them."""
@@ -126,6 +156,7 @@ class Transpiler:
 
     def _gates(self, experiment: Experiment, parameters: Array) -> tuple[list[_Gate], tuple[int, ...]]:
         """Return the gates, and the virtual qubits to measure."""
+        decompose = decomposition if self._blind else operator.methodcaller("decomposition")
         with alone_in_pennylane():
             operations, wires, places = experiment.operations(parameters), experiment.wires, self._wires
             if any(isinstance(op, qp.ops.MidMeasure) for op in operations):
@@ -136,7 +167,7 @@ class Transpiler:
                 (tape,), _ = qp.defer_measurements(qp.map_wires(tape, places)[0][0])
                 operations, wires = tape.operations, tape.measurements[0].wires
                 places = {wire: wire for wire in tape.wires}
-            gates = [gate for op in operations for gate in _plugin_gates(op, places)]
+            gates = [gate for op in operations for gate in _plugin_gates(op, places, decompose)]
         return gates, tuple(places[wire] for wire in wires)
 
     def _circuit(self, gates: Sequence[_Gate], measured: Sequence[int]) -> Any:
@@ -159,22 +190,22 @@ class Transpiler:
         return self._transpile(circuit, initial_layout=layout, layout_method=None, optimization_level=0)
 
     def _point_by_point(self, experiment: Experiment, overrides: Mapping[str, Any]) -> Transpiled:
-        def circuit(point: Array) -> Any:
-            return self._circuit(*self._gates(experiment, point))
+        def at(point: Array, options: Mapping[str, Any]) -> Any:
+            return self._compile(*self._gates(experiment, point), options)
 
         def valid(parameters: Array) -> list[Any]:
             return list(map(_made_valid, experiment.operations(parameters)))
 
         gates = self._gates(experiment._replace(operations=valid), _generic_point(experiment))
-        example = self._transpile(self._circuit(*gates), **overrides)
-        qubits, pinned = _measured_qubits(example), {**overrides, **_pinned(example)}
-        return Transpiled(
-            example, lambda point: self._read_on(self._transpile(circuit(point), **pinned), qubits)
-        )
+        example = self._compile(*gates, overrides)
+        if not self._same_qubits:
+            return Transpiled(example, lambda point: at(point, overrides))
+        qubits, pinned = measured_qubits(example), {**overrides, **_pinned(example)}
+        return Transpiled(example, lambda point: self._read_on(at(point, pinned), qubits))
 
     def _read_on(self, circuit: Any, qubits: Sequence[int]) -> Any:
         """Routing depends on the numbers, but readout is calibrated once: swap the results onto `qubits`."""
-        found = _measured_qubits(circuit)
+        found = measured_qubits(circuit)
         if found == tuple(qubits):
             return circuit
         moved = _circuit([], [], circuit.num_qubits, len(qubits))
@@ -200,7 +231,16 @@ def counts_of(bit_arrays: Sequence[Any]) -> Counts:
     return Counts.from_samples(np.concatenate(samples))
 
 
-def _plugin_gates(op: Any, places: Mapping[Any, int]) -> Iterator[_Gate]:
+def decomposition(op: Any) -> Sequence[Any]:
+    """Decompose `op`. The evolution of a Pauli word becomes the gate that it is when its time is trained."""
+    if isinstance(op, qp.ops.Exp) and len(op.base.pauli_rep or ()) == 1:
+        ((word, weight),) = op.base.pauli_rep.items()
+        if not (exponent := complex(op.coeff * weight)).real:
+            return [pauli_rotation(-2 * exponent.imag, word)]
+    return op.decomposition()
+
+
+def _plugin_gates(op: Any, places: Mapping[Any, int], decompose: Callable[[Any], Any]) -> Iterator[_Gate]:
     """Decompose as the plugin's devices do, since the gates decide the noise."""
     qubits = tuple(places[wire] for wire in op.wires)
     if isinstance(op, qp.GlobalPhase | qp.Snapshot) or op.name == "Adjoint(GlobalPhase)":
@@ -214,10 +254,39 @@ def _plugin_gates(op: Any, places: Mapping[Any, int]) -> Iterator[_Gate]:
         angles = (value if isinstance(value, ParameterExpression) else float(value) for value in op.data)
         yield _Gate(op.name, qubits, tuple(angles))
     elif op.has_decomposition:
-        for part in op.decomposition():
-            yield from _plugin_gates(part, places)
+        for part in decompose(op):
+            yield from _plugin_gates(part, places, decompose)
     else:
         raise Unsupported(f"pennylane-qiskit has no gate for {op.name}")
+
+
+def _symbol(letter: str, number: int) -> Any:
+    """Qiskit sorts parameters by name, and tells them apart by UUID. Only a circuit's own begin with "p"."""
+    return Parameter(f"{letter}{number:07}", uuid=uuid.UUID(int=number + (0 if letter == "p" else 2**64)))
+
+
+def _with_hidden_angles(gates: Sequence[_Gate]) -> tuple[list[_Gate], dict[Any, Any]]:
+    """Return the gates with a symbol of its own for every angle, and the angle behind each symbol."""
+    numbers, hidden = itertools.count(), []
+    angles: dict[Any, Any] = {}
+    for gate in gates:
+        if gate.name not in _ARRAY_GATES:
+            symbols = tuple(_symbol("a", next(numbers)) for _ in gate.parameters)
+            angles |= dict(zip(symbols, gate.parameters, strict=True))
+            gate = gate._replace(parameters=symbols)
+        hidden.append(gate)
+    return hidden, angles
+
+
+def _kept_apart(gates: Sequence[_Gate]) -> Iterator[_Gate]:
+    """Put a barrier wherever a gate meets its like: a device cannot tell whether that is a fold for ZNE."""
+    last: dict[int, Any] = {}
+    for gate in gates:
+        kind = gate.name.removeprefix("Adjoint(").removesuffix(")"), set(gate.qubits)
+        if gate.qubits and all(last.get(qubit) == kind for qubit in gate.qubits):
+            yield _Gate("Barrier", gate.qubits, ())
+        last |= dict.fromkeys(gate.qubits, kind)
+        yield gate
 
 
 def _generic_point(experiment: Experiment) -> Array:
@@ -255,7 +324,7 @@ def _circuit(gates: Sequence[_Gate], measured: Sequence[int], width: int, bits: 
     return circuit
 
 
-def _measured_qubits(circuit: Any) -> tuple[int, ...]:
+def measured_qubits(circuit: Any) -> tuple[int, ...]:
     places = {item.clbits[0]: item.qubits[0] for item in circuit.data if item.name == "measure"}
     return tuple(circuit.find_bit(places[bit]).index for bit in circuit.clbits)
 
@@ -268,8 +337,24 @@ def _describe(backend: Any) -> tuple[Any, ...]:
     """All that the transpiler reads from a backend. The error rates steer its layout."""
     target = backend if isinstance(backend, Target) else backend.target
     instructions = tuple(
-        (name, *((qubits, p and (p.error, p.duration)) for qubits, p in target[name].items()))
+        (
+            name,
+            _operation_key(target.operation_from_name(name)),
+            *((qubits, p and (p.error, p.duration)) for qubits, p in target[name].items()),
+        )
         for name in sorted(target.operation_names)
     )
     coupling = target.build_coupling_map()
-    return type(backend), target.num_qubits, target.dt, instructions, coupling and tuple(coupling.get_edges())
+    timing = (
+        target.dt,
+        target.granularity,
+        target.min_length,
+        target.pulse_alignment,
+        target.acquire_alignment,
+    )
+    return type(backend), target.num_qubits, timing, instructions, coupling and tuple(coupling.get_edges())
+
+
+def _operation_key(operation: Any) -> Hashable:
+    """A target may hold a gate under any name, and at fixed angles. It holds control flow as classes."""
+    return operation if isinstance(operation, type) else (operation.name, *map(_content, operation.params))

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,15 @@ from qiskit_aer.noise.device import basic_device_readout_errors
 
 from pennylane_qntk.arrays import Array, one_of, whole_number
 from pennylane_qntk.circuits.errors import Unsupported
+from pennylane_qntk.circuits.readout import assemble, split
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.qiskit.aer import AerSampler, AerSetup, CompiledAerSampler
-from pennylane_qntk.engines.qiskit.conversion import QISKIT_OPERATION_MAP, Transpiler
+from pennylane_qntk.engines.qiskit.conversion import QISKIT_OPERATION_MAP, Transpiler, decomposition
 from pennylane_qntk.engines.qiskit.noise import Noise
+from pennylane_qntk.engines.sampling.bases import measurement_bases
+from pennylane_qntk.engines.sampling.estimates import add_outcomes
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, to_indices
+from pennylane_qntk.fallbacks import fall_back
 
 
 @simulator_tracking
@@ -60,8 +64,11 @@ class NoisyDevice(qp.devices.Device):
         self._rng = np.random.default_rng(Options(seed=seed).seed)
         self.target, self.noise_model = copy.deepcopy(backend.target), _noise_model(backend)
 
-    def aer_setup(self, folds: bool = False) -> AerSetup:
-        transpiler = Transpiler(self.target, self.wires, self._transpile_options, folds)
+    def aer_setup(self, same_qubits: bool = False) -> AerSetup:
+        """Return the transpiler and the noise, which plain QNodes and transforms share."""
+        transpiler = Transpiler(
+            self.target, self.wires, self._transpile_options, blind=True, same_qubits=same_qubits
+        )
         return AerSetup(transpiler, Noise(self.noise_model), {}, self._rng)
 
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
@@ -81,27 +88,73 @@ class NoisyDevice(qp.devices.Device):
             sample_measurements=lambda m: isinstance(m, SampleMeasurement),
             name=self.name,
         )
-        pipeline.add_transform(qp.transforms.split_non_commuting, grouping_strategy="wires")
+        pipeline.add_transform(_split_samples)
         pipeline.add_transform(qp.transforms.broadcast_expand)
         pipeline.add_transform(
             preprocess.decompose,
             stopping_condition=lambda op: op.name in QISKIT_OPERATION_MAP or op.name == "GlobalPhase",
+            decomposer=decomposition,
             name=self.name,
         )
         return pipeline
 
     def execute(self, circuits: Sequence[Any], execution_config: Any = None) -> tuple[Any, ...]:
         setup = self.aer_setup()
-        return tuple(self._execute(tape, setup) for tape in circuits)
+        return tuple(
+            self._statistics(tape, setup) if _asks_for_statistics(tape) else self._samples(tape, setup)
+            for tape in circuits
+        )
 
-    def _execute(self, tape: Any, setup: AerSetup) -> Any:
-        wires = qp.wires.Wires.all_wires([m.wires for m in tape.measurements]) or self.wires[:1]
-        experiment, point = _experiment(tape, wires)
+    def _statistics(self, tape: Any, setup: AerSetup) -> Any:
+        """Return means, variances and probabilities, from the bases in which a transform measures them."""
+        readouts = [split(measurement, tape.shots) for measurement in tape.measurements]
+        linear: list[Any] = []
+        sizes: list[int] = []
+
+        def note(measurement: Any) -> Any:
+            is_mean = isinstance(measurement, ExpectationMP)
+            linear.append(measurement)
+            sizes.append(1 if is_mean else 2 ** len(measurement.wires))
+            return 0.0 if is_mean else np.zeros(sizes[-1])
+
+        for readout in readouts:
+            assemble(readout, note)
+        bases, constants = measurement_bases(linear, sizes)
+
+        def results(shots: int | None) -> Any:
+            table = constants[None].copy()
+            for basis in bases:
+                counts = self._counts(tape, basis.rotations, basis.wires, shots, setup)
+                add_outcomes(table, basis, counts.bits, counts.frequencies, None)
+            parts = iter(np.split(table[0], np.cumsum(sizes)))
+
+            def measure(measurement: Any) -> Any:
+                return next(parts)[0 if isinstance(measurement, ExpectationMP) else slice(None)]
+
+            values = tuple(np.asarray(assemble(readout, measure))[()] for readout in readouts)
+            return values[0] if len(values) == 1 else values
+
+        if tape.shots.has_partitioned_shots:
+            return tuple(map(results, tape.shots))
+        return results(tape.shots.total_shots)
+
+    def _counts(
+        self, tape: Any, rotations: list[Any], wires: Any, shots: int | None, setup: AerSetup
+    ) -> Counts:
+        experiment, point = _experiment(tape.operations, rotations, wires, shots)
         try:
             prepared = CompiledAerSampler(setup).prepare(experiment)
-        except Unsupported:
+        except Unsupported as error:
+            fall_back("Aer", str(error))
             prepared = AerSampler(setup).prepare(experiment)
-        counts: Counts = prepared.payload(point[None], self._rng, Options().memory_limit())
+        return prepared.payload(point[None], self._rng, Options().memory_limit())
+
+    def _samples(self, tape: Any, setup: AerSetup) -> Any:
+        """Return any measurements that share a basis, from its bit strings."""
+        wires = qp.wires.Wires.all_wires([m.wires for m in tape.measurements]) or self.wires[:1]
+        observables = [m.obs for m in tape.measurements if m.obs is not None]
+        rotations = [gate for observable in observables for gate in observable.diagonalizing_gates()]
+        counts = self._counts(tape, rotations, wires, tape.shots.total_shots, setup)
         frequencies = counts.frequencies.toarray()[0]
 
         def results(measure: Any) -> Any:
@@ -120,34 +173,36 @@ class NoisyDevice(qp.devices.Device):
         return tuple(bins) if tape.shots.has_partitioned_shots else bins[0]
 
 
-def _experiment(tape: Any, wires: Any) -> tuple[Experiment, Array]:
-    """Make every angle a parameter, so that one transpilation, and its noise, serves all their values."""
-    has_angles = [bool(op.data) and not any(map(np.ndim, op.data)) for op in tape.operations]
-    angles = [float(a) for op, own in zip(tape.operations, has_angles, strict=True) if own for a in op.data]
-    rotations = [gate for m in tape.measurements if m.obs is not None for gate in m.obs.diagonalizing_gates()]
+def _asks_for_statistics(tape: Any) -> bool:
+    return all(
+        type(m) in (ExpectationMP, VarianceMP, ProbabilityMP) and m.mv is None for m in tape.measurements
+    )
+
+
+@qp.transform
+def _split_samples(tape: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+    """Give each basis a tape of its own, unless `NoisyDevice._statistics` picks the bases."""
+    if _asks_for_statistics(tape):
+        return (tape,), lambda results: results[0]
+    return qp.transforms.split_non_commuting(tape, grouping_strategy="wires")
+
+
+def _experiment(
+    gates: list[Any], rotations: list[Any], wires: Any, shots: int | None
+) -> tuple[Experiment, Array]:
+    """Make every angle a parameter, so that one simulator serves all their values."""
+    has_angles = [bool(op.data) and not any(map(np.ndim, op.data)) for op in gates]
+    angles = [float(a) for op, varies in zip(gates, has_angles, strict=True) if varies for a in op.data]
 
     def operations(parameters: Array) -> list[Any]:
         values = iter(parameters)
         bound = (
-            qp.pytrees.unflatten([next(values) for _ in op.data], qp.pytrees.flatten(op)[1]) if own else op
-            for op, own in zip(tape.operations, has_angles, strict=True)
+            qp.pytrees.unflatten([next(values) for _ in op.data], qp.pytrees.flatten(op)[1]) if varies else op
+            for op, varies in zip(gates, has_angles, strict=True)
         )
-        return [*_kept_apart(bound), *rotations]
+        return [*bound, *rotations]
 
-    example = tape.operations + rotations
-    return Experiment(operations, len(angles), list(wires), tape.shots.total_shots, example), np.array(angles)
-
-
-def _kept_apart(operations: Iterable[Any]) -> Iterator[Any]:
-    """Put a barrier wherever a gate meets its like: a device cannot tell whether that is a fold for ZNE."""
-    last: dict[Any, Any] = {}
-    for op in operations:
-        kind = (op.base if isinstance(op, qp.ops.Adjoint) else op).name, op.wires.toset()
-        if op.wires and all(last.get(wire) == kind for wire in op.wires):
-            yield qp.Barrier(op.wires)
-        if kind[0] != "GlobalPhase":
-            last |= dict.fromkeys(op.wires, kind)
-        yield op
+    return Experiment(operations, len(angles), list(wires), shots, gates + rotations), np.array(angles)
 
 
 def _checked_layout(layout: Sequence[int] | None, wires: int, qubits: int) -> list[int] | None:

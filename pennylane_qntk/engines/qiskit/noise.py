@@ -55,6 +55,18 @@ class Noise:
         local = self._model._local_quantum_errors.get(label, {})
         return local[qubits] if qubits in local else self._model._default_quantum_errors.get(label)
 
+    def key(self) -> Hashable:
+        """Describe the whole model. Aer gives each error that it makes or combines an id of its own."""
+        model = self._model
+        gates = [*model._local_quantum_errors.items(), (None, model._default_quantum_errors)]
+        readouts = {**model._local_readout_errors, None: model._default_readout_error}
+        return (
+            tuple((name, *errors, *(error.id for error in errors.values())) for name, errors in gates),
+            tuple((at, error.probabilities.tobytes()) for at, error in readouts.items() if error is not None),
+            tuple(model.basis_gates),
+            len(model._custom_noise_passes),
+        )
+
     def adds_instructions(self, steps: Sequence[Step]) -> bool:
         """Whether Aer runs the model's custom passes, which it does only for circuits with delays."""
         return bool(self._model._custom_noise_passes) and any(

@@ -1,5 +1,6 @@
 """scikit-learn estimators for kernels that are measured with noise and finite shots (Beigi)."""
 
+import copy
 import hashlib
 import pickle
 import warnings
@@ -10,17 +11,19 @@ import numpy as np
 import pennylane as qp
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags, check_consistent_length, check_random_state
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from pennylane_qntk.arrays import Array, finite_array, one_of, positive_number, whole_number
+from pennylane_qntk.circuits.arguments import AUTO
+from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name
+from pennylane_qntk.circuits.source import qnode_source
 from pennylane_qntk.engines import pickling
+from pennylane_qntk.engines.traits import own_stream, traits_of, without_facade
 from pennylane_qntk.kernels import fidelity
 from pennylane_qntk.kernels.fit_report import FitReport
 from pennylane_qntk.theory import budgets, checks, denoising, generalization
 from pennylane_qntk.theory.ridge import gram_matrix, solve_ridge
-
-_IDEAL_DEVICES = ("default.qubit", "lightning.qubit", "qntk.qubit")
 
 
 class IndefiniteKernelWarning(UserWarning):
@@ -29,6 +32,10 @@ class IndefiniteKernelWarning(UserWarning):
 
 class _NoisyKernelModel(BaseEstimator):
     """Measures the kernel and solves for the coefficients. Subclasses turn labels into targets and back."""
+
+    # The columns of X and of y in the fit, if they were data frames.
+    _columns: Names | None = None
+    _target_columns: Names | None = None
 
     def __init__(
         self,
@@ -77,7 +84,7 @@ class _NoisyKernelModel(BaseEstimator):
         held_out_error = None
         if X_test is not None:
             check_consistent_length(X_test, y_test)
-            targets = self._encode(y_test)
+            targets = self._encode(_in_order(y_test, self._target_columns, "y_test"))
             if targets[0].size != outputs:
                 raise ValueError(f"y_test has {targets[0].size} outputs, but the fit had {outputs}.")
             held_out_error = error(self._scores(X_test), targets)
@@ -118,10 +125,9 @@ class _NoisyKernelModel(BaseEstimator):
 
     def _fit(self, X: Array, targets: Array, clip: float | None) -> Self:
         self._check_parameters()
-        self.__dict__.pop("dual_coef_", None)  # a failed refit must not pair old coefficients with new data
         self.X_fit_, self._targets, self.clip_ = X.copy(), targets.copy(), clip
         self.shots_ = self._shots(len(X))
-        self._dimension = fidelity.dimension(self.kernel, X) if self.depolarizing or self.denoise else 0
+        self._dimension = self._noisy_dimension(X) if self.depolarizing or self.denoise else 0
         self._entropy = int(check_random_state(self.random_state).randint(2**63 - 1, dtype=np.int64))
         self.gram_: Array = gram_matrix(self._measure(None), "The kernel")
         if self._is_precomputed():
@@ -170,8 +176,34 @@ class _NoisyKernelModel(BaseEstimator):
                     f"it comes. Leave {name} out, and apply it where the kernel is computed."
                 )
 
-    def _validate(self, *data: Any, **options: Any) -> Any:
-        return validate_data(self, *data, allow_nd=not self._is_precomputed(), **options)
+    def _training_data(self, X: Any, y: Any, **options: Any) -> Any:
+        self.__dict__.pop("dual_coef_", None)  # a failed refit must not pair old coefficients with new data
+        X = as_frame(X)
+        self._columns, self._target_columns = column_names(X), column_names(y)
+        return validate_data(self, X, y, allow_nd=not self._is_precomputed(), **options)
+
+    def _test_data(self, X: Any) -> Array:
+        X = _in_order(as_frame(X), self._columns, "X")
+        return validate_data(self, X, allow_nd=not self._is_precomputed(), reset=False)
+
+    def _checked_labels(self, X: Any, y: Any, sample_weight: Any) -> Any:
+        """Return the labels for a score. Faults in them show here, before any circuit runs."""
+        check_is_fitted(self)
+        check_consistent_length(X, y, sample_weight)
+        if sample_weight is not None:
+            finite_array(sample_weight, "sample_weight")
+        return _in_order(y, self._target_columns, "y")
+
+    def _noisy_dimension(self, X: Array, x2: Array | None = None) -> int:
+        """Return two to the number of wires in use. De-noising needs every sample to use them all."""
+        inputs = (self.kernel_options or {}).get("inputs", AUTO)
+        wire_sets = fidelity.fidelity_kernel(self.kernel, inputs=inputs).wire_sets(X, x2=x2)
+        if self.denoise and len(wire_sets) > 1:
+            raise ValueError(
+                "denoise= needs one dimension for all entries, but the samples act on different wires. "
+                "Apply qp.Identity to every wire in the feature map."
+            )
+        return 1 << len(frozenset().union(*wire_sets))
 
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
@@ -219,8 +251,8 @@ class _NoisyKernelModel(BaseEstimator):
 
     def _is_seeded(self) -> bool:
         """A made-up seed would keep a remote fit from resuming, and most other devices cannot take one."""
-        device = self.kernel.device
-        is_simulator = hasattr(device, "_rng") or device.name in (*_IDEAL_DEVICES, "qiskit.aer")
+        device = qnode_source(self.kernel).device
+        is_simulator = own_stream(device) is not None or traits_of(device).family in ("ideal", "qiskit.aer")
         return is_simulator or self.random_state is not None
 
     def _find_noise(self) -> tuple[float, int] | None:
@@ -238,8 +270,8 @@ class _NoisyKernelModel(BaseEstimator):
 
     def _scores(self, X: Any) -> Array:
         check_is_fitted(self)
-        X = self._validate(X, reset=False)
-        if self._dimension and fidelity.dimension(self.kernel, X, x2=self.X_fit_) != self._dimension:
+        X = self._test_data(X)
+        if self._dimension and self._noisy_dimension(X, self.X_fit_) != self._dimension:
             raise ValueError(
                 "X uses wires that no training sample did, so its depolarising noise would differ. "
                 "Apply qp.Identity to every wire in the feature map."
@@ -252,11 +284,12 @@ class _NoisyKernelModel(BaseEstimator):
     def _why_no_bound(self) -> str | None:
         if not isinstance(self.kernel, qp.QNode):
             return "it is not known how the kernel was measured; see theory.error_bound"
-        device = self.kernel.device
-        mixed = type(device) is qp.devices.DefaultMixed and device.readout_err is None
+        device = qnode_source(self.kernel).device
+        family = traits_of(device).family
         from_states = (self.kernel_options or {}).get("engine") != "device"
-        if not (device.name in _IDEAL_DEVICES or (mixed and from_states)):
-            return f"on {device.name}, noise in the overlap test itself may bias the entries"
+        if not (family == "ideal" or (family == "mixed" and from_states)):
+            name = f"{device.name} ({type(without_facade(device)).__name__})"
+            return f"on {name}, noise in the overlap test itself may bias the entries"
         if self.clip_ is None:
             return "it needs a limit on the labels; set clip"
         return None
@@ -270,18 +303,36 @@ class _NoisyKernelModel(BaseEstimator):
         return tags
 
     def __sklearn_clone__(self) -> Self:
-        """Share the QNode: its device may be a connection, which cannot be copied."""
+        """Share the QNode and the executor: either may be a connection, which cannot be copied."""
         if not isinstance(self.kernel, qp.QNode):
             return super().__sklearn_clone__()
         bare = object.__new__(type(self))
-        bare.__dict__.update(self.__dict__, kernel=None)
-        return bare.__sklearn_clone__().set_params(kernel=self.kernel)
+        bare.__dict__.update(self.__dict__, kernel=None, kernel_options=None)
+        options = copy.copy(self.kernel_options)
+        return bare.__sklearn_clone__().set_params(kernel=self.kernel, kernel_options=options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "kernel": pickling.dumps(self.kernel)}
+        """An executor belongs to its process, and changes no result, so a pickle leaves it out."""
+        state = {**super().__getstate__(), "kernel": pickling.dumps(self.kernel)}
+        if isinstance(self.kernel_options, Mapping) and self.kernel_options.get("executor") is not None:
+            state["kernel_options"] = {**self.kernel_options, "executor": None}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "kernel": pickle.loads(state["kernel"])})
+
+
+def _in_order(table: Any, fitted: Names | None, name: str) -> Any:
+    """Return a data frame with its columns in the order of the fit, and anything else as it is."""
+    columns = column_names(table)
+    if columns is None or fitted is None or columns == fitted:
+        return table
+    if positions_by_name(columns, fitted) is None:
+        raise ValueError(
+            f"{name} has the columns {list(columns)}, but the fit had {list(fitted)}. Give it the same "
+            f"columns, or pass {name}.to_numpy() to match them by position."
+        )
+    return table[list(fitted)]
 
 
 class NoisyKernelRidge(MultiOutputMixin, RegressorMixin, _NoisyKernelModel):
@@ -351,13 +402,20 @@ class NoisyKernelRidge(MultiOutputMixin, RegressorMixin, _NoisyKernelModel):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Measure the Gram matrix of `X` and fit `y`, of shape ``(N,)`` or ``(N, outputs)``."""
-        X, y = self._validate(X, y, multi_output=True, y_numeric=True)
+        X, y = self._training_data(X, y, multi_output=True, y_numeric=True)
         targets = self._encode(y)
         return self._fit(X, targets, self._limit(targets))
 
     def predict(self, X: Any) -> Array:
         """Measure the rows of `X` and predict. On a simulator, one fit and one `X` give one result."""
         return self._clipped(self._scores(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the coefficient of determination of the predictions."""
+        y = self._checked_labels(X, y, sample_weight)
+        if (outputs := self._encode(y)[0].size) != self._targets[0].size:
+            raise ValueError(f"y has {outputs} outputs, but the fit had {self._targets[0].size}.")
+        return super().score(X, y, sample_weight)
 
     def _encode(self, y: Any) -> Array:
         return finite_array(y, "y")
@@ -384,7 +442,7 @@ class NoisyKernelClassifier(ClassifierMixin, _NoisyKernelModel):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Measure the Gram matrix of `X` and fit the classes `y`."""
-        X, y = self._validate(X, y)
+        X, y = self._training_data(X, y)
         check_classification_targets(y)
         if len(classes := np.unique(y)) < 2:
             raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}. Give at least two.")
@@ -399,6 +457,12 @@ class NoisyKernelClassifier(ClassifierMixin, _NoisyKernelModel):
         """Return the class with the highest score."""
         scores = self._scores(X)
         return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy of the predictions."""
+        y = self._checked_labels(X, y, sample_weight)
+        unique_labels(y, self.classes_)
+        return super().score(X, y, sample_weight)
 
     def _encode(self, y: Any) -> Array:
         labels = column_or_1d(y)

@@ -1,17 +1,20 @@
 """A QNode as a feature map: the operators that prepare a sample's state, and the wires that hold it."""
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import library_of, to_numpy
+from pennylane_qntk.arrays import library_of
 from pennylane_qntk.circuits import autodiff
 from pennylane_qntk.circuits.arguments import Call, Data, read_data
 from pennylane_qntk.circuits.errors import Refused
 from pennylane_qntk.circuits.source import alone_in_pennylane, qnode_source
+from pennylane_qntk.engines.circuit_model import CircuitModel
+from pennylane_qntk.kernels.gradients import tracked_tensors
 
 _MIXING = (qp.operation.Channel, qp.ops.MidMeasure, qp.QubitDensityMatrix)
 
@@ -40,14 +43,38 @@ class Register(NamedTuple):
         return Register(wires, self.is_mixed or other.is_mixed, self.shots)
 
 
+@dataclasses.dataclass
+class Readings:
+    """What has been read from a feature map. Under ``jit``, calls of the same form share it.
+
+    Attributes:
+        register: The register to try first.
+        models: The models that have been made, by what they compute.
+        tensors: The gate parameters that require a torch gradient, by their place in the circuit.
+    """
+
+    register: Register | None = None
+    models: dict[Hashable, CircuitModel] = dataclasses.field(default_factory=dict)
+    tensors: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+
 class FeatureMap:
     """One call of a feature map. `batches` holds the data, and ``x2`` if there is one."""
 
-    def __init__(self, qnode: Any, call: Call, x2: Any) -> None:
+    def __init__(self, qnode: Any, call: Call, x2: Any, readings: Readings) -> None:
         self._function, self.source, self.call = qnode.func, qnode_source(qnode), call
-        self.batches = [call.data] if x2 is None else _of_one_kind(call.data, read_data(x2, "x2", call.data))
+        self.batches = [call.data] if x2 is None else [call.data, read_data(x2, "x2", call.data)]
+        self.readings = readings
         libraries = {call.data_library, *map(library_of, call.slots.values())} - {"numpy"}
         call.data_library = libraries.pop() if libraries else "numpy"
+
+    def model(self, purpose: Hashable, make: Callable[[], CircuitModel]) -> CircuitModel:
+        """Return the model for this `purpose`, which `make` makes if there is none yet."""
+        if purpose not in self.readings.models:
+            self.readings.models[purpose] = make()
+        model = self.readings.models[purpose]
+        model.call = self.call  # the earlier call's constants may since have been changed in place
+        return model
 
     def tape(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the tape of one sample after the QNode's transforms. Only its operators matter."""
@@ -58,6 +85,9 @@ class FeatureMap:
             for op in queue.queue
             if isinstance(op, qp.operation.Operator) and not isinstance(op, qp.Snapshot)
         ]
+        for position, op in enumerate(operations):
+            for number, tensor in enumerate(tracked_tensors(op.data)):
+                self.readings.tensors[position, op.name, number] = tensor
         wires = qp.wires.Wires.all_wires([op.wires for op in operations])
         tape = qp.tape.QuantumScript(operations, [qp.probs(wires or None)], self.source.shots)
         if self.source.transforms and wires:
@@ -69,9 +99,11 @@ class FeatureMap:
         library = self.call.library
 
         def native(value: Any) -> Any:
-            if not (isinstance(value, np.ndarray | np.number) or library_of(value) != "numpy"):
+            if library_of(value) == "torch":
+                return value.detach().clone() if hasattr(value, "detach") else value
+            if not isinstance(value, np.ndarray | np.generic):
                 return value
-            copy = np.array(value if library_of(value) == "numpy" else to_numpy(value, "a constant"))[()]
+            copy = np.array(value)[()]
             return copy if library == "numpy" else autodiff.native(copy, library)
 
         with alone_in_pennylane():
@@ -86,13 +118,22 @@ class FeatureMap:
 
     def first_register(self) -> Register:
         """Return the register of the first sample, which usually serves all."""
-        register = Register.of(self.concrete_tape(self.batches[0], 0))
-        return self._checked(register) if register.wires else self.register()
+        if self.readings.register is None:
+            register = Register.of(self.concrete_tape(self.batches[0], 0))
+            self.readings.register = self._checked(register) if register.wires else self.register()
+        return self.readings.register
 
     def register(self) -> Register:
         """Return the register that serves every sample."""
-        tapes = (self.concrete_tape(data, k) for data in self.batches for k in range(len(data.rows)))
-        return self._checked(functools.reduce(Register.joined, map(Register.of, tapes)))
+        registers = (register for batch in self.sample_registers for register in batch)
+        return self._checked(functools.reduce(Register.joined, registers))
+
+    @functools.cached_property
+    def sample_registers(self) -> list[list[Register]]:
+        """The register of each sample of each batch."""
+        return [
+            [Register.of(self.concrete_tape(data, k)) for k in range(len(data.rows))] for data in self.batches
+        ]
 
     def _checked(self, register: Register) -> Register:
         if not register.wires:
@@ -135,14 +176,3 @@ def _require_one_state(tape: Any) -> None:
     for op in tape.operations:
         if isinstance(op, qp.Projector) or getattr(op, "postselect", None) is not None:
             raise Refused(f"The circuit postselects ({op}), which a feature map may not. Remove that.")
-
-
-def _of_one_kind(*batches: Data) -> list[Data]:
-    """Promote integers to reals and reals to complex numbers, so that one trace serves all batches."""
-    widest = max((data.type for data in batches), key=lambda held: "ifc".index(held.kind))
-    return [
-        data._replace(type=widest, rows=data.rows.astype(complex).view(float))
-        if widest.kind == "c" != data.kind
-        else data._replace(type=widest)
-        for data in batches
-    ]

@@ -3,21 +3,25 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.arrays import Array, converter_like, finite_array, one_of, whole_number
-from pennylane_qntk.circuits.arguments import AUTO, Binder
+from pennylane_qntk.circuits.arguments import Binder, leaves_of
 from pennylane_qntk.engines.choice import choose
 from pennylane_qntk.engines.memory import readable
 from pennylane_qntk.engines.options import Options
+from pennylane_qntk.engines.qnode_models import JitCache
 from pennylane_qntk.engines.session import Session
-from pennylane_qntk.kernels.feature_map import FeatureMap, Register
-from pennylane_qntk.kernels.outcomes import LOW_OUTCOMES, Outcomes
+from pennylane_qntk.engines.traits import own_stream
+from pennylane_qntk.kernels.feature_map import FeatureMap, Readings, Register
+from pennylane_qntk.kernels.gradients import refusing_backward, tracked_tensors
+from pennylane_qntk.kernels.outcomes import LOW_OUTCOMES, Outcomes, PairDimensions
 from pennylane_qntk.kernels.overlaps import overlaps
-from pennylane_qntk.kernels.pair_circuits import PairCircuits
+from pennylane_qntk.kernels.pair_circuits import PairCircuits, require_invertible
 from pennylane_qntk.kernels.states import States
 
 _MAX_SHOTS = 2**62
@@ -31,7 +35,7 @@ class FidelityPlan:
         engine: ``"compiled"``, ``"device"`` or ``"qiskit"``.
         reason: Why that engine was chosen.
         shape: The kernel's shape.
-        dimension: ``D``, two to the number of wires on which the feature map acts.
+        dimension: Two to the number of wires on which the feature map acts, for any of the samples.
         qubits: The qubits of one circuit.
         circuits: One for each sample on a simulator, else one for each entry measured, plus calibration.
         shots_per_entry: The shots behind each entry, or None if it is exact.
@@ -75,16 +79,20 @@ class FidelityKernel:
         self._shots, self._depolarizing, self._method = shots, depolarizing, method
         self._signature = inspect.signature(qnode.func)
 
+    @functools.cached_property
+    def _readings(self) -> JitCache[Readings]:
+        return JitCache(self._qnode, self._options.jit)
+
     def __call__(self, *args: Any, x2: Any = None, **kwargs: Any) -> Any:
         """Return the kernel, ``(N, N)``, or ``(N, N2)`` against `x2`."""
-        feature_map, session = self._bind(args, kwargs, x2), Session(self._options)
-        with session:
-            states = self._states(feature_map)
-            if states is None:
-                kernel = self._from_circuits(feature_map, session)
-            else:
-                kernel = self._from_states(feature_map, states, session)
-        return converter_like([*args, *kwargs.values()])(kernel)
+        tensors = tracked_tensors(leaves_of({"args": dict(enumerate(args)), "x2": x2, "kwargs": kwargs}))
+        convert = converter_like([*args, *kwargs.values(), *tensors])
+        feature_map = self._bind(args, kwargs, x2)
+        states = self._states(feature_map)
+        kernel = (
+            self._from_circuits(feature_map) if states is None else self._from_states(feature_map, states)
+        )
+        return refusing_backward(convert(kernel), [*tensors, *feature_map.readings.tensors.values()])
 
     def plan(self, *args: Any, x2: Any = None, **kwargs: Any) -> FidelityPlan:
         """Return what the same call would cost. No circuit is run."""
@@ -93,8 +101,9 @@ class FidelityKernel:
         shape = counts[0], counts[-1]
         if (states := self._states(feature_map)) is None:
             register = feature_map.register()
-            pairs = self._pairs(feature_map, register, Session(self._options))
-            cost, jobs = pairs.price()
+            pairs = self._pairs(feature_map)
+            with pairs.model.choice.session:
+                cost, jobs = pairs.price()
             return FidelityPlan(
                 engine=pairs.model.choice.name,
                 reason=pairs.model.choice.reason,
@@ -127,6 +136,11 @@ class FidelityKernel:
         """Return ``D``: two to the number of wires on which the gates of any of these samples act."""
         return self._bind(args, kwargs, x2).register().dimension
 
+    def wire_sets(self, *args: Any, x2: Any = None, **kwargs: Any) -> set[frozenset[Hashable]]:
+        """Return the distinct sets of wires on which the samples act."""
+        feature_map = self._bind(args, kwargs, x2)
+        return {frozenset(register.wires) for batch in feature_map.sample_registers for register in batch}
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], x2: Any) -> FeatureMap:
         parameters = list(self._signature.parameters.values())
         if (
@@ -138,11 +152,8 @@ class FidelityKernel:
             args, x2 = args[:1], args[-1]
         if not args and not kwargs:
             raise TypeError("The kernel was called without data. Pass a batch of samples.")
-        inputs = self._options.inputs
-        if inputs == AUTO and len(args) + len(kwargs) == 1:
-            inputs = next(iter(kwargs), 0)
-        call = Binder(self._qnode.func, inputs).bind_data(args, kwargs)
-        return FeatureMap(self._qnode, call, x2)
+        call = Binder(self._qnode.func, self._options.inputs, needs_data=True).bind_data(args, kwargs)
+        return FeatureMap(self._qnode, call, x2, self._readings.get(call, None, Readings))
 
     def _states(self, feature_map: FeatureMap) -> States | None:
         """Return None unless the device is a simulator whose shots can be drawn from its exact states."""
@@ -151,47 +162,49 @@ class FidelityKernel:
         return None if choice.uses_shifts else States(feature_map, choice)
 
     def _shots_for(self, register: Register) -> int | None:
-        if self._method == "inversion" and register.is_mixed:
-            raise ValueError(
-                'method="inversion" undoes the feature map, which noise or a mid-circuit measurement makes '
-                'impossible. Use method="swap" or "ancilla_free".'
-            )
+        require_invertible(register, self._method)
         return self._shots or register.shots
 
-    def _from_states(self, feature_map: FeatureMap, states: States, session: Session) -> Array:
+    def _from_states(self, feature_map: FeatureMap, states: States) -> Array:
         self._shots_for(states.register)  # refuse before the work, where the first sample is enough to tell
         left, *right = states.prepare()
-        shots, measure = self._shots_for(states.register), None
+        shots, measure, dimensions = self._shots_for(states.register), None, None
+        if self._depolarizing:
+            dimensions = PairDimensions([states.wires(batch) for batch in range(len(feature_map.batches))])
         if shots or self._depolarizing:
-            measure = self._outcomes(feature_map, states.register, shots, session).measure
+            measure = self._outcomes(feature_map, dimensions, shots, Session(self._options)).measure
         return overlaps(left, right[0] if right else None, measure)
 
-    def _pairs(self, feature_map: FeatureMap, register: Register, session: Session) -> PairCircuits:
+    def _pairs(self, feature_map: FeatureMap) -> PairCircuits:
         if self._depolarizing and self._options.mitigation:
             raise ValueError(
                 f"depolarizing={self._depolarizing} acts on single shots, which mitigation= does not keep. "
                 "Leave one of them out."
             )
-        return PairCircuits(feature_map, register, self._method, self._shots_for(register), session)
+        shots = self._shots_for(feature_map.first_register())
+        return PairCircuits(feature_map, self._method, shots, self._options)
 
-    def _from_circuits(self, feature_map: FeatureMap, session: Session) -> Array:
-        register = feature_map.register()
-        pairs = self._pairs(feature_map, register, session)
-        entries = pairs.run()
+    def _from_circuits(self, feature_map: FeatureMap) -> Array:
+        if not self._options.jit:
+            self._shots_for(feature_map.register())  # names a faulty sample, where a pair's trace cannot
+        pairs, dimensions = self._pairs(feature_map), None
         if self._depolarizing:
-            entries = self._outcomes(feature_map, register, pairs.shots_per_entry(), session).depolarize(
-                entries
-            )
+            dimensions = PairDimensions([[r.wires for r in batch] for batch in feature_map.sample_registers])
+        session = pairs.model.choice.session
+        with session as ledger:
+            ledger.call = "fidelity_kernel", self._depolarizing, [data.rows for data in feature_map.batches]
+            entries = pairs.run()
+            if self._depolarizing:
+                outcomes = self._outcomes(feature_map, dimensions, pairs.shots_per_entry(), session)
+                entries = outcomes.depolarize(entries, *pairs.places)
         return pairs.as_matrix(entries)
 
     def _outcomes(
-        self, feature_map: FeatureMap, register: Register, shots: int | None, session: Session
+        self, feature_map: FeatureMap, dimensions: PairDimensions | None, shots: int | None, session: Session
     ) -> Outcomes:
-        own = getattr(feature_map.source.device, "_rng", None)  # a seeded simulator stays reproducible
-        random = (
-            own if self._options.seed is None and isinstance(own, np.random.Generator) else session.random
-        )
-        return Outcomes(self._method, shots, self._depolarizing, register.dimension, random)
+        # A seeded simulator stays reproducible.
+        stream = own_stream(feature_map.source.device) if self._options.seed is None else None
+        return Outcomes(self._method, shots, self._depolarizing, dimensions, stream or session.random)
 
 
 def fidelity_kernel(
@@ -213,7 +226,8 @@ def fidelity_kernel(
         qnode: Prepares the state of one sample. Its measurements are ignored, and its other arguments are
             constants. Leave it out to get a decorator.
         shots: The tests behind each entry. By default the QNode's own shots, if it has any.
-        depolarizing: ``p`` in ``rho -> (1 - p) rho + p I / D``, applied to each state. See `dimension`.
+        depolarizing: ``p`` in ``rho -> (1 - p) rho + p I / D``, applied to both states of an entry. ``D`` is
+            two to the number of wires on which either of them acts.
         seed: Reproduces the shots.
         method: ``"swap"`` (``2n + 1`` qubits), ``"ancilla_free"`` (``2n``) or ``"inversion"`` (``n``).
         **options: See `Options`.

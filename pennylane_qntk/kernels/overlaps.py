@@ -20,10 +20,13 @@ def working_bytes(samples: int, numbers: int) -> int:
     return 8 * rows * (_BLOCK_COPIES * rows + numbers)
 
 
-def overlaps(left: Array, right: Array | None, measure: Callable[[Array], Array] | None) -> Array:
+def overlaps(
+    left: Array, right: Array | None, measure: Callable[[Array, Array, Array], Array] | None
+) -> Array:
     """Return ``tr(rho_i rho_j)`` for rows of `States`, each entry passed through `measure` once.
 
-    Without `right`, the upper triangle of `left` against itself is mirrored.
+    `measure` also gets the entries' rows and columns. Without `right`, the upper triangle of `left`
+    against itself is mirrored.
     """
     others = left if right is None else right
     kernel = np.empty((len(left), len(others)))
@@ -36,9 +39,9 @@ def overlaps(left: Array, right: Array | None, measure: Callable[[Array], Array]
             block = _block(states, states if on_diagonal else others[columns])
             if measure is not None and on_diagonal:
                 upper = np.triu_indices(len(block))
-                block[upper] = block.T[upper] = measure(block[upper])
+                block[upper] = block.T[upper] = measure(block[upper], top + upper[0], top + upper[1])
             elif measure is not None:
-                block = measure(block)
+                block = measure(block, *np.ogrid[top : top + len(block), start : start + block.shape[1]])
             kernel[rows, columns] = block
             if right is None and not on_diagonal:
                 kernel[columns, rows] = block.T

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.circuits.arguments import Data
+from pennylane_qntk.arrays import Array, ArrayType
+from pennylane_qntk.circuits.arguments import Data, promoted
+from pennylane_qntk.circuits.errors import Refused
 from pennylane_qntk.engines.base import Cost, Request
 from pennylane_qntk.engines.choice import choose
 from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.evaluation import Evaluator
 from pennylane_qntk.engines.memory import require
+from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
 from pennylane_qntk.kernels.feature_map import FeatureMap, Register, relabelled
 
@@ -48,39 +50,35 @@ class SingletParity(_BitFunction):
 
 
 class PairCircuits:
-    """The tests of one kernel: its upper triangle with the diagonal, or every entry against ``x2``."""
+    """The tests of one kernel: its upper triangle with the diagonal, or every entry against ``x2``.
 
-    def __init__(
-        self, feature_map: FeatureMap, register: Register, method: str, shots: int | None, session: Session
-    ) -> None:
-        self._map, self._register, self._method = feature_map, register, method
-        self._shots = qp.measurements.Shots(shots)
-        self._spare = _spare_wires(register.wires, feature_map.source.device, method)
-        self._measured = {
-            "swap": 1,
-            "ancilla_free": 2 * len(register.wires),
-            "inversion": len(register.wires),
-        }[method]
-        if self._measured > _MAX_MEASURED_WIRES:
-            raise ValueError(
-                f"method={method!r} would measure {self._measured} wires, and at most {_MAX_MEASURED_WIRES} "
-                'are supported. Use method="swap", which measures one.'
-            )
-        source = feature_map.source._replace(
-            build=self._build, transforms=qp.CompilePipeline(), shots=self._shots
-        )
-        options = session.options
-        self._limit = options.memory_limit()
-        self.model = CircuitModel(
-            source, feature_map.call, choose(source, session), self._limit, options.progress
-        )
+    A test acts on the wires of its own two samples, so that its noise depends on no other sample.
+    """
+
+    def __init__(self, feature_map: FeatureMap, method: str, shots: int | None, options: Options) -> None:
+        self._map, self._method = feature_map, method
+        self._shots, self._limit = qp.measurements.Shots(shots), options.memory_limit()
+        self._joined = promoted(*feature_map.batches)
+        self._types = feature_map.batches[0].type, feature_map.batches[-1].type
         self._shape = len(feature_map.batches[0].rows), len(feature_map.batches[-1].rows)
         self._is_square = len(feature_map.batches) == 1
+        wires = feature_map.first_register().wires
+        _spare_wires(wires, feature_map.source.device, method)
+        self._measured = _measured_wires(len(wires), method)
+
+        def make_model() -> CircuitModel:
+            source = feature_map.source._replace(
+                build=self._build, transforms=qp.CompilePipeline(), shots=self._shots
+            )
+            choice = choose(source, Session(options))
+            return CircuitModel(source, feature_map.call, choice, self._limit, options.progress)
+
+        self.model = feature_map.model(("pairs", self._types), make_model)
 
     @property
     def memory(self) -> int:
         """The bytes for the kernel, and for the pairs of samples with their places in it."""
-        return 8 * self._shape[0] * self._shape[1] * (6 + 4 * self._map.batches[0].rows.shape[1])
+        return 8 * self._shape[0] * self._shape[1] * (6 + 4 * self._joined[0].rows.shape[1])
 
     def price(self) -> tuple[Cost, int]:
         """Return the cost of all the circuits with their calibration, and the number of jobs."""
@@ -104,18 +102,19 @@ class PairCircuits:
     def run(self) -> Array:
         """Return each pair's estimate."""
         weights = self._map.call.weights
+        list(self._groups())  # a fault in any pair shows before a circuit is sent
         self.model.require_budget([(pairs, 0, 1) for pairs in self._batches], weights)
         return np.concatenate([self.model.outputs(pairs, weights) for pairs in self._batches])
 
     def as_matrix(self, entries: Array) -> Array:
         kernel = np.empty(self._shape)
-        kernel[self._places] = entries
+        kernel[self.places] = entries
         if self._is_square:
-            kernel.T[self._places] = entries
+            kernel.T[self.places] = entries
         return kernel
 
     @functools.cached_property
-    def _places(self) -> tuple[Array, ...]:
+    def places(self) -> tuple[Array, ...]:
         require(self.memory, self._limit, f"A kernel of shape {self._shape}", "Pass fewer samples")
         if self._is_square:
             return np.triu_indices(self._shape[0])
@@ -123,8 +122,8 @@ class PairCircuits:
 
     @functools.cached_property
     def _batches(self) -> list[Data]:
-        left, right = self._map.batches[0], self._map.batches[-1]
-        rows = np.hstack([left.rows[self._places[0]], right.rows[self._places[1]]])
+        left, right = self._joined[0], self._joined[-1]
+        rows = np.hstack([left.rows[self.places[0]], right.rows[self.places[1]]])
         step = _TABLE_BYTES // (8 << self._measured)
         return [
             Data(rows[start : start + step], (2, *left.shape), left.type, "pairs")
@@ -138,15 +137,20 @@ class PairCircuits:
 
     def _build(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         first, second = (self._half(args, kwargs, side) for side in range(2))
-        wires = self._register.wires
+        register = Register.of(first).joined(Register.of(second))
+        require_invertible(register, self._method)
+        device = self._map.source.device
+        wires = register.wires or (device.wires[0] if device.wires else 0,)
+        spare = _spare_wires(wires, device, self._method)
+        _measured_wires(len(wires), self._method)
         if self._method == "inversion":
             undone = [qp.adjoint(part) for op in second.operations for part in _invertible(op)][::-1]
             gates, observable = undone, AllZeros(wires=wires)
         else:
-            twins = dict(zip(wires, self._spare, strict=False))
+            twins = dict(zip(wires, spare, strict=False))
             gates = relabelled(second, twins).operations
             if self._method == "swap":
-                ancilla = self._spare[-1]
+                ancilla = spare[-1]
                 swaps = [qp.CSWAP([ancilla, *pair]) for pair in twins.items()]
                 gates, observable = [*gates, qp.H(ancilla), *swaps, qp.H(ancilla)], qp.Z(ancilla)
             else:  # in the Bell basis, SWAP is -1 on the singlet and 1 elsewhere
@@ -160,8 +164,38 @@ class PairCircuits:
     def _half(self, args: Sequence[Any], kwargs: dict[str, Any], side: int) -> Any:
         call = self._map.call
         values = dict(zip(call.slots, args, strict=False)) | kwargs
-        items = [(name, value[side] if name == call.data_name else value) for name, value in values.items()]
+        assert call.data_name is not None
+        values[call.data_name] = _as_given(
+            values[call.data_name][side], self._joined[0].type, self._types[side]
+        )
+        items = list(values.items())
         return self._map.tape([value for _, value in items[: len(args)]], dict(items[len(args) :]))
+
+
+def require_invertible(register: Register, method: str) -> None:
+    if method == "inversion" and register.is_mixed:
+        raise Refused(
+            'method="inversion" undoes the feature map, which noise or a mid-circuit measurement makes '
+            'impossible. Use method="swap" or "ancilla_free".'
+        )
+
+
+def _as_given(sample: Any, joined: ArrayType, given: ArrayType) -> Any:
+    """Undo the promotion that joining the two batches needed."""
+    if given.dtype == joined.dtype:
+        return sample
+    sample = sample.real if joined.kind == "c" != given.kind else sample
+    return qp.math.cast(sample, given.numpy_dtype)
+
+
+def _measured_wires(wires: int, method: str) -> int:
+    measured = {"swap": 1, "ancilla_free": 2 * wires, "inversion": wires}[method]
+    if measured > _MAX_MEASURED_WIRES:
+        raise Refused(
+            f"method={method!r} would measure {measured} wires, and at most {_MAX_MEASURED_WIRES} "
+            'are supported. Use method="swap", which measures one.'
+        )
+    return measured
 
 
 def _invertible(op: Any) -> list[Any]:
@@ -176,7 +210,7 @@ def _spare_wires(wires: Sequence[Hashable], device: Any, method: str) -> list[Ha
     needed = {"swap": len(wires) + 1, "ancilla_free": len(wires), "inversion": 0}[method]
     idle = [wire for wire in device.wires or range(len(wires) + needed) if wire not in wires]
     if len(idle) < needed:
-        raise ValueError(
+        raise Refused(
             f"method={method!r} needs {len(wires) + needed} wires for a feature map on {len(wires)}, but "
             f'{device.name} has {len(device.wires)}. Give the device more wires, or use method="inversion".'
         )

@@ -1,6 +1,7 @@
 """Every sample's state, from one simulation each."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,8 @@ from pennylane_qntk.engines.choice import Choice
 from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.compiled.engine import TARGET
 from pennylane_qntk.engines.memory import require
+from pennylane_qntk.engines.traits import traits_of
+from pennylane_qntk.fallbacks import fall_back
 from pennylane_qntk.kernels.feature_map import FeatureMap, Register, relabelled
 from pennylane_qntk.kernels.overlaps import working_bytes
 
@@ -33,7 +36,6 @@ class States:
         self._map, self._choice = feature_map, choice
         self.engine, self.reason = choice.name, choice.reason
         self.register = feature_map.first_register()
-        self._model: CircuitModel | None = self._compile()
         self._is_surveyed = False
 
     @property
@@ -46,10 +48,10 @@ class States:
 
     def read(self) -> None:
         """Settle `register` and `engine` without running a circuit."""
-        while self._model is not None and self.memory <= self._limit:
+        while self.engine != "device" and self.memory <= self._limit:
             try:
                 for data in self._map.batches:
-                    for evaluator, _ in self._model.groups(data, self._map.call.weights, 0):
+                    for evaluator, _ in self._model(data).groups(data, self._map.call.weights, 0):
                         evaluator.cost(Request(0, False))
                 return
             except Unsupported as error:
@@ -62,16 +64,30 @@ class States:
             samples = sum(len(data.rows) for data in self._map.batches)
             what = f"The kernel of {samples} {kind} states on {len(self.register.wires)} qubits"
             require(self.memory, self._limit, what, "Use fewer samples or qubits")
-            if self._model is None:
+            if self.engine == "device":
                 return [self._on_device(data) for data in self._map.batches]
             try:
                 found = [
-                    self._model.outputs(data, self._map.call.weights).reshape(len(data.rows), -1)
+                    self._model(data).outputs(data, self._map.call.weights).reshape(len(data.rows), -1)
                     for data in self._map.batches
                 ]
                 return found if self.register.is_mixed else [rows.view(complex) for rows in found]
             except Unsupported as error:
                 self._widen(error)
+
+    def wires(self, batch: int) -> list[tuple[Hashable, ...]]:
+        """Return the wires on which each sample of a batch acts, once the states are prepared."""
+        if self.engine == "device":
+            return [register.wires for register in self._map.sample_registers[batch]]
+        data = self._map.batches[batch]
+        wires: list[tuple[Hashable, ...]] = [()] * len(data.rows)
+        for _, chosen in self._model(data).groups(data, self._map.call.weights, 0):
+            members = np.arange(len(wires))[chosen].tolist()
+            is_known = isinstance(chosen, slice) and all(data.type == d.type for d in self._map.batches)
+            register = self.register if is_known else Register.of(self._map.concrete_tape(data, members[0]))
+            for sample in members:
+                wires[sample] = register.wires
+        return wires
 
     @property
     def _limit(self) -> int:
@@ -83,31 +99,37 @@ class States:
         if not self._is_surveyed:
             self.register, self._is_surveyed = self._map.register(), True
         if self.register != known:
-            self._model = self._compile()
+            self._map.readings.register = self.register
             return
-        self._model, self.engine, self.reason = None, "device", str(error)
-        if isinstance(self._map.source.device, qp.devices.DefaultMixed):
+        self.engine, self.reason = "device", str(error)
+        fall_back("each state is prepared on the device", self.reason)
+        if traits_of(self._map.source.device).family == "mixed":
             self.register = self.register._replace(is_mixed=True)
 
+    def _model(self, data: Data) -> CircuitModel:
+        return self._map.model((self.register, data.type), self._compile)
+
     def _compile(self) -> CircuitModel:
-        source = Source(self._build, qp.CompilePipeline(), _any_wires(), qp.measurements.Shots(None), {})
+        build = functools.partial(self._build, self.register)
+        source = Source(build, qp.CompilePipeline(), _any_wires(), qp.measurements.Shots(None), {})
         target = self._choice.target if self.register.is_mixed else TARGET
         choice = self._choice._replace(target=target, fallback=_give_up)
         return CircuitModel(source, self._map.call, choice, self._limit, choice.session.options.progress)
 
-    def _build(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    def _build(self, register: Register, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         tape = self._map.tape(args, kwargs)
-        if self.register.joined(Register.of(tape)) != self.register:
+        if register.joined(Register.of(tape)) != register:
             raise Unsupported("the samples' circuits act on different wires")
-        operations, wires = self._deferred(tape)
-        measurement = (DensityMP if self.register.is_mixed else VectorMP)(wires=qp.wires.Wires(wires))
+        operations, wires = self._deferred(tape, register)
+        measurement = (DensityMP if register.is_mixed else VectorMP)(wires=qp.wires.Wires(wires))
         return qp.tape.QuantumScript(operations, [measurement]), True
 
-    def _deferred(self, tape: Any) -> tuple[list[Any], list[Any]]:
+    @staticmethod
+    def _deferred(tape: Any, register: Register) -> tuple[list[Any], list[Any]]:
         """Return operators and state wires, with each mid-circuit result on a further wire to trace out."""
         if not any(isinstance(op, qp.ops.MidMeasure) for op in tape.operations):
-            return tape.operations, list(self.register.wires)
-        numbers = {wire: number for number, wire in enumerate(self.register.wires)}
+            return tape.operations, list(register.wires)
+        numbers = {wire: number for number, wire in enumerate(register.wires)}
         # A wire that is never used again would keep its result itself, and so stay coherent.
         reused = [qp.Identity(number) for number in numbers.values()]
         tape = qp.tape.QuantumScript([*relabelled(tape, dict(numbers)).operations, *reused])
@@ -120,7 +142,7 @@ class States:
         for index, row in enumerate(rows):
             tape = self._map.concrete_tape(data, index)
             with alone_in_pennylane():
-                operations, wires = self._deferred(tape)
+                operations, wires = self._deferred(tape, self.register)
                 measurement = qp.density_matrix(wires) if is_mixed else qp.state()
                 tape = qp.tape.QuantumScript(operations, [measurement])
                 used = [*wires, *(wire for wire in tape.wires if wire not in wires)]

@@ -14,6 +14,7 @@ from pennylane_qntk.engines.device.tapes import (
     DeviceSampler,
     ExactBackend,
     Execute,
+    amplitudes_per_wire,
     device_executor,
 )
 from pennylane_qntk.engines.evaluation import Evaluator
@@ -73,7 +74,6 @@ def on_device(
 ) -> Choice:
     """Run tapes through `execute` (by default on the device), always for at least `order` derivatives."""
     execute = execute or device_executor(source, session)
-    growth = traits_of(source.device).amplitudes_per_wire
 
     def backend(circuits: Sequence[ShiftedCircuit]) -> Any:
         if session.options.mitigation or any(circuit.shots for circuit in circuits):
@@ -84,7 +84,7 @@ def on_device(
         "device",
         reason,
         device.TARGET,
-        lambda p: Evaluator(p, device.ShiftEngine(p, backend, order, growth)),
+        lambda p: Evaluator(p, device.ShiftEngine(p, backend, order, amplitudes_per_wire(source.device))),
         session,
     )
 

@@ -70,7 +70,7 @@ class PairCircuits:
             source = feature_map.source._replace(
                 build=self._build, transforms=qp.CompilePipeline(), shots=self._shots
             )
-            choice = choose(source, Session(options))
+            choice = choose(source, Session(options, None, source.device))
             return CircuitModel(source, feature_map.call, choice, self._limit, options.progress)
 
         self.model = feature_map.model(("pairs", self._types), make_model)

@@ -25,19 +25,19 @@ from tests.engines.test_runtime import SPLIT, WEIGHTS, X, fail, model, records, 
 __all__ = ["service"]
 
 
-def losses(circuit, steps, **options):
-    return pq.train(circuit, learning_rate=0.1, steps=steps, **options)(X[:1], WEIGHTS, y=X[:1]).loss
+def trained_outputs(circuit, steps, **options):
+    return pq.train(circuit, learning_rate=0.1, steps=steps, **options)(X[:1], WEIGHTS, y=X[:1]).outputs
 
 
 @pytest.mark.parametrize("other_steps", [0, 2, 3, 5])
 def test_another_call_leaves_an_unfinished_run_alone(service, other_steps):
     circuit = remote()
-    unbroken = losses(circuit, 4, seed=1)
-    fail(service, lambda: losses(circuit, 4, seed=1), 3)
+    unbroken = trained_outputs(circuit, 4, seed=1)
+    fail(service, lambda: trained_outputs(circuit, 4, seed=1), 3)
     kept = records()
-    assert spent(service, lambda: losses(circuit, other_steps, seed=1))[1] == other_steps + 1
+    assert spent(service, lambda: trained_outputs(circuit, other_steps, seed=1))[1] == other_steps + 1
     assert records() == kept
-    resumed, jobs = spent(service, lambda: losses(circuit, 4, seed=1))
+    resumed, jobs = spent(service, lambda: trained_outputs(circuit, 4, seed=1))
     assert jobs == 2 and not records()
     np.testing.assert_array_equal(resumed, unbroken)
 
@@ -58,8 +58,8 @@ def test_an_interrupted_training_run_is_free_to_resume(service):
     circuit = remote()
     service.faults[2] = KeyboardInterrupt()
     with pytest.warns(RuntimeWarning, match="interrupted"):
-        begun = losses(circuit, 3)
-    resumed = losses(circuit, 3)
+        begun = trained_outputs(circuit, 3)
+    resumed = trained_outputs(circuit, 3)
     assert len(service.jobs) == 4 and not records()
     np.testing.assert_array_equal(resumed[:2], begun)
 

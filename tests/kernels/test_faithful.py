@@ -140,9 +140,11 @@ def test_jit_keeps_the_meaning_of_a_seed(engine):
 @ENGINES
 @pytest.mark.parametrize("dtype", [np.uint8, bool, np.float32, complex])
 def test_each_batch_keeps_its_dtype(engine, dtype):
-    kernel = pq.fidelity_kernel(
-        ideal(lambda x: rotations(x.real / 3 if x.dtype == dtype else x)), engine=engine
-    )
+    def scaled(x):
+        plain = np.array(x.tolist(), complex).real  # concrete numbers, whatever the tracer could follow
+        return rotations(plain / 3 if x.dtype == dtype else plain)
+
+    kernel = pq.fidelity_kernel(ideal(scaled), engine=engine)
     other, tolerance = np.array([[0, 1], [1, 1]]), 1e-7 if dtype is np.float32 else 1e-12
     assert_close(kernel(other.astype(dtype), X), product_kernel(other / 3, X), tolerance)
     assert_close(kernel(X, other.astype(dtype)), product_kernel(X, other / 3), tolerance)

@@ -36,6 +36,11 @@ def device_executor(source: Source, session: Session) -> Execute:
     return execute
 
 
+def amplitudes_per_wire(device: Any) -> int:
+    """By what factor each wire grows the state that `device` holds in this machine's memory, or 0."""
+    return traits_of(device).amplitudes_per_wire
+
+
 def _reseeded(device: Any, random: np.random.Generator) -> Any:
     """PennyLane has no call for this, but its simulators all keep their stream in ``_rng``."""
     if own_stream(device) is None:

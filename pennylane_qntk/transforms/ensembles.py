@@ -11,6 +11,7 @@ from pennylane_qntk.arrays import Array, library_of, one_of, whole_number
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.ensemble_forecast import EnsembleForecast
 from pennylane_qntk.results.losses import squared_loss
+from pennylane_qntk.results.measurement import jacobians_held
 from pennylane_qntk.theory import Descent, Estimate, FrozenDynamics, Preactivations
 from pennylane_qntk.theory.moments import JointMoments, Moments, RunningMoments, joint_moments
 from pennylane_qntk.theory.width import FEWEST_DRAWS
@@ -190,6 +191,7 @@ class Ensemble:
         modes = self.draws * min(rows, self.n_weights) if kernel == "own" else 4 * rows
         what = f"A forecast of {total} outputs for {self.draws} draws"
         numbers = total * (modes + 5 * self.draws) + _MEMBER_NUMBERS * self.draws
+        numbers += (self.draws + 4 * total) * self.n_weights
         self._require(numbers, what, "Lower draws or pass fewer samples")
         with self._batches.session():
             chunks = self._batches.chunks(self._flat_weights, data)
@@ -205,6 +207,8 @@ class Ensemble:
 
     @functools.cached_property
     def _flat_weights(self) -> Array:
+        count = self.n_weights  # each array of weights is drawn whole, and then copied into place
+        self._require(2 * self.draws * count, f"{self.draws} draws of {count} weights", "Lower draws")
         return draw_weights(self._problem, self._init, self.draws, self._seed)
 
     def check_kernel(self) -> None:
@@ -222,7 +226,8 @@ class Ensemble:
         )
         slopes = 3 * directions * rows * self.n_weights
         what = f"The moments of {size} entries"
-        self._require(_COPIES * size + slopes, what, 'Pass fewer samples or entries="diagonal"')
+        held = (self.draws + rows * (jacobians_held(self._problem.model) + order)) * self.n_weights
+        self._require(_COPIES * size + slopes + held, what, 'Pass fewer samples or entries="diagonal"')
         with self._batches.session():
             runs = self._repeats * self.draws
             jacobians = runs * (self._problem.model.measurement_runs if order == 1 else 2)

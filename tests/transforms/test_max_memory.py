@@ -151,6 +151,14 @@ def test_the_methods_of_an_ensemble_s_forecast():
     assert_refused(lambda: future.loss(range(40_000)))
 
 
+def test_an_ensemble_counts_its_weights_and_jacobians():
+    built = model(2, 5)
+    fitting(lambda: call(pq.ensemble, built, 9000, draws=20).kernel("diagonal"))
+    assert_refused(lambda: call(pq.ensemble, built, 20_000, draws=20).kernel("diagonal"))
+    fitting(lambda: call(pq.ensemble, built, 2, draws=25_000).kernel())
+    assert_refused(lambda: call(pq.ensemble, built, 2, draws=50_000).kernel())
+
+
 def test_a_monitor_forms_no_kernel_and_stops_when_its_records_fill_the_memory():
     module, inputs = torch.nn.Linear(49, 1), torch.arange(49_000.0).reshape(1000, 49).sin()
     monitor = fitting(lambda: pq.nn.KernelMonitor(module, None, inputs, inputs[:, :1], max_memory=LIMIT))

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, one_of
+from pennylane_qntk.arrays import one_of
 from pennylane_qntk.engines.memory import require
-from pennylane_qntk.results import measurement
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.forecast_inputs import ForecastInputs, has_closed_form
 from pennylane_qntk.results.layout import View
 from pennylane_qntk.results.losses import read_targets
+from pennylane_qntk.results.measurement import jacobians_held, measure
 from pennylane_qntk.theory.spectrum import factoring_entries
 from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.preflight import check_rank_tolerance, try_loss
@@ -123,17 +123,11 @@ def forecast(
 
 def _measured_inputs(problem: Problem) -> dict[str, Any]:
     """Return what a forecast keeps of a measurement. Of the Jacobian's noise, that is only the floor."""
-    measured = measurement.measure(problem.model, problem.data, problem.weights)
+    measured = measure(problem.model, problem.data, problem.weights)
     kept = {"outputs": measured.outputs, "jacobian": measured.jacobian, "noise_floor": measured.noise_floor()}
     if measured.noise is not None:
         kept |= {"output_errors": measured.noise.outputs, "error_shares": measured.noise.shares}
     return kept
-
-
-def measure(problem: Problem) -> tuple[Array, Array, float | None]:
-    """Return the outputs, the Jacobian, and the singular value that its shot noise can reach."""
-    measured = measurement.measure(problem.model, problem.data, problem.weights)
-    return measured.outputs, measured.jacobian, measured.noise_floor()
 
 
 def _require_room(theory: str, is_stepped: bool, view: View, problem: Problem) -> None:
@@ -146,7 +140,7 @@ def _require_room(theory: str, is_stepped: bool, view: View, problem: Problem) -
         "dqntk": 2 * modes * rows * weights,
         "hessian": 5 * weights**2 + 2 * rows * weights,
     }
-    copies = measurement.jacobians_held(problem.model) - 1
+    copies = jacobians_held(problem.model) - 1
     kept, noise = kept + copies * training_rows, copies * training_rows * weights
     entries = kept + max(noise, factoring_entries(training_rows, weights) + further[theory])
     what = f'A forecast with theory="{theory}" for {rows} outputs and {weights} weights'

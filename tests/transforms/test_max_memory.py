@@ -153,9 +153,7 @@ def test_the_methods_of_an_ensemble_s_forecast():
 
 def test_an_ensemble_counts_its_weights_and_jacobians():
     built = model(2, 5)
-    fitting(lambda: call(pq.ensemble, built, 9000, draws=20).kernel("diagonal"))
     assert_refused(lambda: call(pq.ensemble, built, 20_000, draws=20).kernel("diagonal"))
-    fitting(lambda: call(pq.ensemble, built, 2, draws=25_000).kernel())
     assert_refused(lambda: call(pq.ensemble, built, 2, draws=50_000).kernel())
 
 

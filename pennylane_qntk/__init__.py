@@ -6,6 +6,7 @@ from typing import Any
 from pennylane_qntk import kernels, plot, templates, theory
 from pennylane_qntk.engines.noisy import noisy_device
 from pennylane_qntk.engines.options import Options
+from pennylane_qntk.fallbacks import FallbackWarning
 from pennylane_qntk.kernels.fidelity import fidelity_kernel
 from pennylane_qntk.results.comparison import Comparison
 from pennylane_qntk.results.ensemble_forecast import EnsembleForecast
@@ -32,6 +33,7 @@ __all__ = [
     "Ensemble",
     "EnsembleForecast",
     "Expansion",
+    "FallbackWarning",
     "Forecast",
     "History",
     "Options",

@@ -26,6 +26,14 @@ def library_of(value: Any) -> str:
     return "numpy"
 
 
+def is_tensor(value: Any, library: str | None = None) -> bool:
+    """Whether `value` is an array of torch or JAX, or of that one `library`."""
+    found = library_of(value)
+    return (
+        found != "numpy" and library in (None, found) and hasattr(value, "shape") and hasattr(value, "dtype")
+    )
+
+
 class ArrayType(NamedTuple):
     """How the user holds an array: its `library`, where ``qp.numpy`` is "autograd", and its dtype's name."""
 
@@ -172,9 +180,9 @@ def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
 
 
-def device_for_doubles(tensor: Any) -> Any:
-    """Return a torch tensor's device, or the CPU in place of Apple's ``mps``, which has no float64."""
-    return sys.modules["torch"].device("cpu") if tensor.device.type == "mps" else tensor.device
+def device_for_doubles(device: Any) -> Any:
+    """Return a torch device, or the CPU in place of Apple's ``mps``, which has no float64."""
+    return sys.modules["torch"].device("cpu") if device.type == "mps" else device
 
 
 def converter_like(references: Sequence[Any]) -> Callable[[Any], Any]:
@@ -185,7 +193,7 @@ def converter_like(references: Sequence[Any]) -> Callable[[Any], Any]:
     else:
         return lambda array: array
     if library == "torch":
-        torch, device = sys.modules["torch"], device_for_doubles(reference)
+        torch, device = sys.modules["torch"], device_for_doubles(reference.device)
         return lambda array: torch.as_tensor(np.require(array, requirements=["C", "W"]), device=device)
     jax, device = sys.modules["jax"], reference.device
     # Without x64, JAX would round to single precision; NumPy keeps the digits.

@@ -35,7 +35,7 @@ class Fallback(NamedTuple):
         """Warn that the slower path costs much, once in a process for each cause."""
         if self not in _already_warned:
             _already_warned.add(self)
-            message = f"{self}. {advice}"
+            message = f"The model is {self}. {advice}"
             warnings.warn_explicit(message, FallbackWarning, self.file or "<circuit>", self.line)
 
 
@@ -46,10 +46,15 @@ def fall_back(slower_path: str, reason: str, place: tuple[str, int] = ("", 0)) -
     return fallback
 
 
+def is_library(module: str | None) -> bool:
+    """Whether a module belongs to Python, to an array library, to PennyLane or to this package."""
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
 def user_line(error: BaseException | None = None) -> tuple[str, int]:
     """Return the innermost line of the user's code that `error` passed through, or that is running now."""
     frames = traceback.walk_stack(None) if error is None else [*traceback.walk_tb(error.__traceback__)][::-1]
     for frame, line in frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if not is_library(frame.f_globals.get("__name__")):
             return frame.f_code.co_filename, line
     return "", 0

@@ -13,12 +13,18 @@ from functools import cached_property, partial
 import jax.numpy as jnp
 import numpy as np
 import pennylane as qp
+import pytest
 import torch
 from scipy.stats import unitary_group
 
 from tests.oracle import Oracle, map_leaves
 
 CASES, STATE_CASES, RIGHT_OR_REFUSED, REFUSED = {}, {}, {}, {}
+
+# The slower paths that some of the cases need by their nature.
+case_fallbacks = pytest.mark.falls_back(
+    "treats specially", "depends on the data", "data is converted", "not unitary", "BitFlip is trained"
+)
 
 
 @dataclass

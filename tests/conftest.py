@@ -1,3 +1,5 @@
+import logging
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,3 +28,20 @@ def run_tutorial(tmp_path, monkeypatch):
 
     yield run
     plt.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _strict_about_fallbacks(request):
+    """Fail a test in which a fast path gives way, unless `pytest.mark.falls_back` expects that."""
+    fallbacks = []
+    handler = logging.Handler()
+    handler.emit = lambda record: fallbacks.append(record.getMessage())
+    logger = logging.getLogger("pennylane_qntk")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield
+    logger.removeHandler(handler)
+    expected = [pattern for mark in request.node.iter_markers("falls_back") for pattern in mark.args]
+    unexpected = {text for text in fallbacks if not any(re.search(pattern, text) for pattern in expected)}
+    if unexpected:
+        pytest.fail("Unexpected fallback: " + "; ".join(sorted(unexpected)), pytrace=False)

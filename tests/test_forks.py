@@ -113,6 +113,7 @@ def test_a_child_starts_threads_of_its_own(monkeypatch):
 @pytest.mark.parametrize(
     "device", [lambda: pq.noisy_device(FakeBogotaV2(), 1), lambda: qp.device("qiskit.aer", wires=1)]
 )
+@pytest.mark.falls_back("forks its workers")
 def test_qiskit_devices_are_kept_out_of_a_forking_pool(device, engine, monkeypatch):
     monkeypatch.setattr(fallbacks, "_already_warned", set())
     circuit = qp.QNode(rotations, device(), shots=100)

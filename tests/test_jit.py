@@ -111,6 +111,7 @@ def test_a_module_without_source_is_an_error():
         jit_cache.source_digest("pennylane_qntk.absent")
 
 
+@pytest.mark.falls_back("is compiled again")
 def test_a_damaged_file_is_rebuilt(toy, caplog):
     caplog.set_level(logging.INFO, "pennylane_qntk")
     run_afresh()
@@ -126,6 +127,7 @@ def test_a_damaged_file_is_rebuilt(toy, caplog):
         assert run_afresh() == (21, True)
 
 
+@pytest.mark.falls_back("is compiled again")
 def test_the_file_of_another_signature_is_not_run(toy):
     run_afresh(10), run_afresh(0.25)
     files = cache_files(toy)
@@ -134,6 +136,7 @@ def test_the_file_of_another_signature_is_not_run(toy):
     assert (run_afresh(10), run_afresh(0.25)) == ((21, False), (1.5, False))
 
 
+@pytest.mark.falls_back("is compiled again")
 def test_a_full_disk_costs_only_the_cache(toy, monkeypatch, caplog):
     def full(_):
         raise OSError(28, "No space left on device")
@@ -145,6 +148,7 @@ def test_a_full_disk_costs_only_the_cache(toy, monkeypatch, caplog):
     assert cache_files(toy) == []
 
 
+@pytest.mark.falls_back("is compiled again")
 def test_kernels_run_without_any_writable_folder(toy, monkeypatch):
     def refuse(_):
         raise PermissionError

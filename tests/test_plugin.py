@@ -155,11 +155,13 @@ def test_variance_with_a_trained_coefficient(differentiate, engine_only):
 
 
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.falls_back("run by default.qubit", "a matrix depends on the data")
 def test_other_circuits_agree(name):
     ours, reference = pair(OTHERS[name])
     assert_close(with_torch(ours, X, W), with_torch(reference, X, W))
 
 
+@pytest.mark.falls_back("postselects")
 def test_postselection_agrees():
     ours, reference = pair(starting(postselect))
     assert_close(with_torch(ours, X[0], W), with_torch(reference, X[0], W))
@@ -203,6 +205,7 @@ def third_with_torch(qnode):
 @pytest.mark.parametrize(
     "third", [third_with_torch, lambda qnode: qp.grad(qp.grad(qp.grad(qnode)))(qp.numpy.array(0.4))]
 )
+@pytest.mark.falls_back("backpropagates")
 def test_third_derivatives_are_refused_or_right(third):
     with pytest.raises(NotImplementedError, match="backprop"):
         third(pair(cosine)[0])
@@ -210,10 +213,12 @@ def test_third_derivatives_are_refused_or_right(third):
         assert_close(third(pair(cosine, **options)[0]), np.sin(0.4))
 
 
+@pytest.mark.falls_back("up to the second")
 def test_third_derivatives_in_jax():
     assert_close(jax.grad(jax.grad(jax.grad(pair(cosine)[0])))(0.4), np.sin(0.4))
 
 
+@pytest.mark.falls_back("run by default.qubit")
 def test_torch_forward_mode_keeps_its_tangents():
     ours, angle = pair(cosine)[0], torch.tensor(0.4, dtype=torch.float64)
     assert_close(torch.func.jacfwd(ours)(angle), -np.sin(0.4))
@@ -238,7 +243,22 @@ def on_ideal_device(case):
     return type(case.qnode.device) is qp.devices.DefaultQubit and not case.qnode.shots
 
 
-@pytest.mark.parametrize("name", [name for name, c in (CASES | STATE_CASES).items() if on_ideal_device(c)])
+def off_the_engine(*names):
+    """Return parameters for which ``default.qubit`` may take over, and so be compared with itself."""
+    mark = pytest.mark.falls_back("run by default.qubit", "a matrix depends on the data")
+    return [pytest.param(name, marks=mark) for name in names]
+
+
+DECLINED = (
+    *("fractional_power", "barrier_and_snapshot", "trainable_unitary", "trainable_diagonal", "exp"),
+    *("user_gate_with_matrix", "SpecialUnitary", "evolve_non_commuting_terms", "expval_of_an_outcome"),
+    *("probs_of_an_outcome", "arithmetic_on_outcomes", "trainable_Hermitian", "purity"),
+    *("SparseHamiltonian", "density_matrix"),
+)
+TAKEN = [name for name, c in (CASES | STATE_CASES).items() if on_ideal_device(c) and name not in DECLINED]
+
+
+@pytest.mark.parametrize("name", [*TAKEN, *off_the_engine(*DECLINED)])
 def test_cases(name):
     case = (CASES | STATE_CASES)[name]
     reference = case.twin or case.qnode
@@ -287,7 +307,7 @@ def test_wire_order(wires, engine_only):
     assert_close(ours(), reference())
 
 
-@pytest.mark.parametrize("name", ["state_and_expectation", "coefficients", "entropy"])
+@pytest.mark.parametrize("name", ["state_and_expectation", "coefficients", *off_the_engine("entropy")])
 def test_device_derivatives(name):
     tape = qp.tape.make_qscript((COMPILED | OTHERS)[name])(X, W)
     parameters = [jax.numpy.asarray(value) for value in tape.get_parameters()]
@@ -305,6 +325,7 @@ def test_device_derivatives(name):
     assert_close(device.compute_jvp(tape, tangents), jax.jvp(reference, parameters, tangents)[1])
 
 
+@pytest.mark.falls_back("has shots")
 def test_sampling_is_pennylanes():
     circuit = ending(lambda v: (qp.sample(wires=0), qp.expval(qp.Z(1))))
     ours, reference = (
@@ -313,12 +334,14 @@ def test_sampling_is_pennylanes():
     assert_close(ours(X, W), reference(X, W))
 
 
+@pytest.mark.falls_back("snapshots")
 def test_snapshots():
     ours, reference = pair(starting(lambda x, v: (qp.RY(v[0], 0), qp.Snapshot("early"))))
     assert_close(qp.snapshots(ours)(X[0], W), qp.snapshots(reference)(X[0], W))
 
 
 @pytest.mark.parametrize("circuit", [expectations, OTHERS["entropy"]])
+@pytest.mark.falls_back("does not take its measurements")
 def test_tracker_counts_once(circuit):
     totals = []
     for qnode in pair(circuit):
@@ -328,6 +351,7 @@ def test_tracker_counts_once(circuit):
     assert totals[0] == totals[1]
 
 
+@pytest.mark.falls_back("not finite", "BitFlip")
 def test_faults_get_pennylanes_errors():
     with pytest.raises(qp.exceptions.WireError):
         pair(expectations, wires=1)[0](X, W)

@@ -28,6 +28,7 @@ def test_sparse_hamiltonians_have_the_gradient_of_their_pauli_words(build):
         np.testing.assert_allclose(gradient(build(matrix)), expected, atol=1e-12)
 
 
+@pytest.mark.falls_back("does not take its measurements")
 def test_a_sparse_hamiltonian_outside_the_simulator_is_refused():
     matrix = in_both_forms(0.5)[1]
 

@@ -1,5 +1,3 @@
 """From a QNode and its arguments to a program: gates, observables, and the map to gate angles."""
 
-from pennylane_qntk.circuits.dtypes import declare_traced_dtypes
-
-declare_traced_dtypes()
+import pennylane_qntk.circuits.tracer.array_functions  # noqa: F401 (it fills the table of NumPy's rules)

@@ -8,7 +8,8 @@ import pennylane as qp
 from pennylane.measurements import StateMP
 
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.gates import initial_amplitudes, varies
+from pennylane_qntk.circuits.gates import initial_amplitudes
+from pennylane_qntk.circuits.parameters import undisguised, varies
 
 MAX_STATE_WIRES = 20
 
@@ -107,7 +108,7 @@ def _hadamard_tests(tape: Any, wires: Any, indices: Sequence[int], device: Any) 
             f"device {len(wires) + 1} wires, and count the idle one in amplitudes=."
         )
     ancilla = idle[0] if idle else next(wire for wire in range(len(wires) + 1) if wire not in wires)
-    operations = [op for op in tape.operations if not isinstance(op, qp.Barrier | qp.Snapshot)]
+    operations = [undisguised(op) for op in tape.operations if not isinstance(op, qp.Barrier | qp.Snapshot)]
     start = qp.Hadamard(ancilla)
     if operations and isinstance(operations[0], qp.StatePrep) and varies(operations[0]):
         # Decomposed under a control, the preparation would have no derivative at a zero amplitude.

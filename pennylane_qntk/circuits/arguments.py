@@ -236,12 +236,6 @@ class Binder:
         self.argnums = [argnums] if isinstance(argnums, int | str | np.integer) else argnums
         self._layouts: dict[Hashable, tuple[list[str], list[str], str | None]] = {}
 
-    def bind_named(self, data: dict[str, Any], weights: dict[str, Any]) -> Call:
-        """Return the call with these keyword arguments, whose flat weights follow the order of `weights`."""
-        call = self.bind_data((), data | weights)
-        call.take_weights(list(weights), _is_numeric)
-        return call
-
     def bind_data(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Return a call without weights: every argument but the data is a constant."""
         pattern = (len(args), *kwargs)

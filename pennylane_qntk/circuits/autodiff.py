@@ -1,42 +1,97 @@
 """Differentiates a circuit's pre-processing with autograd, torch or JAX, where the tracer cannot."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import autograd
 import numpy as np
 import pennylane as qp
+from autograd.tracer import Box
 
-from pennylane_qntk.arrays import Array, to_numpy
+from pennylane_qntk.arrays import Array, library_of, to_numpy
+
+_TORCH_EXITS = ("item", "tolist", "numpy", "__array__", "__float__", "__complex__")
+_TORCH_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
-def derivatives(function: Callable[[Any], Any], point: Array, library: str, order: int) -> list[Array]:
+def derivatives(
+    function: Callable[[Any], Any], point: Array, library: str, order: int, device: Any = None
+) -> list[Array]:
     """Return the derivatives of a vector function up to `order`, the zeroth excepted."""
     differentiate = {"numpy": autograd.jacobian, "torch": _torch_jacobian, "jax": _jax_jacobian}[library]
-    found = []
+    tensors = []
     with double_precision(library):
         for _ in range(order):
             function = differentiate(function)
-            found.append(to_numpy(function(native(point, library)), "a derivative"))
-    return found
+            tensors.append(to_numpy(function(native(point, library, device)), "a derivative"))
+    return tensors
 
 
-def run(function: Callable[[Any], Any], point: Array, library: str) -> None:
+def gradient(function: Callable[[Any], Any], point: Array, library: str, device: Any = None) -> Array:
+    """Return the gradient of a scalar function, by one backward pass."""
+    with double_precision(library):
+        variables = native(point, library, device)
+        if library == "torch":
+            total = function(variables.requires_grad_().clone())
+            return to_numpy(sys.modules["torch"].autograd.grad(total, variables)[0], "a derivative")
+        return np.asarray((autograd if library == "numpy" else sys.modules["jax"]).grad(function)(variables))
+
+
+def require_followed(values: Iterable[Any]) -> None:
+    """Raise if NumPy has hidden one of autograd's numbers inside another, which loses its slope."""
+    for value in values:
+        for entry in value.flat if isinstance(value, np.ndarray) and value.dtype == object else [value]:
+            inner = entry
+            while (
+                isinstance(inner, Box)
+                and isinstance(inner._value, Box)
+                and inner._value._trace < inner._trace
+            ):
+                inner = inner._value  # a higher derivative
+            held = getattr(inner, "_value", None) if isinstance(inner, Box) else None
+            if isinstance(held, Box) or getattr(held, "dtype", None) == np.dtype(object):
+                raise TypeError("NumPy's own functions are applied to an ArrayBox")
+
+
+def weighted_real_part(value: Any, factors: list[float]) -> Any:
+    """Return the sum of `factors` times the real parts of the entries of `value`, in its own library."""
+    if isinstance(value, np.ndarray):  # of objects that autograd follows
+        value = autograd.numpy.array(value.tolist())
+    value = qp.math.real(value) if "complex" in str(value.dtype) else value
+    if not value.shape:
+        return value * factors[0]
+    return (
+        value * native(np.reshape(factors, value.shape), library_of(value), getattr(value, "device", None))
+    ).sum()
+
+
+def run(function: Callable[[Any], Any], point: Array, library: str, device: Any = None) -> None:
     """Call `function` as its derivative would, so that PennyLane takes the same branches."""
     with double_precision(library):
         if library == "numpy":
             autograd.make_vjp(function)(point.copy())
         elif library == "torch":
-            function(native(point, library).requires_grad_())
+            function(native(point, library, device).requires_grad_().clone())
         else:
             sys.modules["jax"].jvp(function, *[(native(point, library),)] * 2)
 
 
-def native(array: Any, library: str) -> Any:
+def native(array: Any, library: str, device: Any = None) -> Any:
     """Return a copy of a NumPy array in `library`."""
+    if library == "torch":
+        return sys.modules["torch"].tensor(np.array(array), device=device)
     return array.copy() if library == "numpy" else qp.math.asarray(np.array(array), like=library)
+
+
+@contextlib.contextmanager
+def following_gradients() -> Iterator[None]:
+    """Switch torch's autograd on, whatever the caller has switched off."""
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 @contextlib.contextmanager
@@ -47,31 +102,53 @@ def double_precision(library: str) -> Iterator[None]:
         with (jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64)(True):
             yield
     elif library == "torch":
-        import torch
-
-        with torch.inference_mode(False), torch.enable_grad(), _widening_torch():
+        with following_gradients(), widening_torch():
             yield
     else:
         yield
 
 
-def torch_updates() -> Any:
-    """Return a context that lists the torch calls inside it that change a tensor in place."""
-    import torch
+def lets_numbers_out(function: Callable[[Any], Any], point: Array, library: str, device: Any) -> bool:
+    """Whether `function` makes plain numbers of its argument, as with ``item()``. Autograd itself raises."""
+    if library == "torch":
+        with _lost_torch_gradients() as losses:
+            run(function, point, library, device)
+        return bool(losses)
+    if library == "jax":
+        jax = sys.modules["jax"]
 
-    class Updates(torch.overrides.TorchFunctionMode):
-        def __enter__(self) -> list[str]:
-            super().__enter__()
-            return names
+        def abstractly(variables: Any) -> None:
+            with jax.ensure_compile_time_eval():
+                function(variables)
 
+        try:
+            with double_precision(library):
+                jax.eval_shape(abstractly, point)
+        except jax.errors.JAXTypeError as error:
+            return not isinstance(error, jax.errors.TracerBoolConversionError)
+    return False
+
+
+@contextlib.contextmanager
+def _lost_torch_gradients() -> Iterator[list[str]]:
+    """List the calls in the block that make plain numbers or a new leaf of a tensor that has a gradient."""
+    torch, names = sys.modules["torch"], []
+
+    def requires_grad(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(requires_grad, value))
+        return getattr(value, "requires_grad", False)
+
+    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name = function.__name__
-            if name in ("__setitem__", "__ipow__", "__imod__") or (name[-1] == "_" and name[-2] != "_"):
+            name = getattr(function, "__name__", "")
+            is_rebuilt = name in _TORCH_CONSTRUCTORS and args and not torch.is_tensor(args[-1])
+            if (name in _TORCH_EXITS or is_rebuilt) and requires_grad(args):
                 names.append(name)
             return function(*args, **(kwargs or {}))
 
-    names: list[str] = []
-    return Updates()
+    with Watch():
+        yield names
 
 
 def _jax_jacobian(function: Callable[[Any], Any]) -> Any:
@@ -83,11 +160,13 @@ def _jax_jacobian(function: Callable[[Any], Any]) -> Any:
 def _torch_jacobian(function: Callable[[Any], Any]) -> Any:
     import torch
 
-    return lambda point: torch.autograd.functional.jacobian(function, point, create_graph=True)
+    return lambda point: torch.autograd.functional.jacobian(
+        lambda variables: function(variables.clone()), point, create_graph=True
+    )
 
 
-def _widening_torch() -> Any:
-    """The weights come in double precision, and torch refuses to multiply matrices of mixed precision."""
+@functools.cache
+def _widening_mode() -> Any:
     import torch
 
     mixing = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.nn.functional.linear}
@@ -98,4 +177,9 @@ def _widening_torch() -> Any:
                 args = [a.double() if torch.is_tensor(a) and a.dtype == torch.float32 else a for a in args]
             return function(*args, **(kwargs or {}))
 
-    return Widening()
+    return Widening
+
+
+def widening_torch() -> Any:
+    """Return a context in which torch multiplies matrices of mixed precision, in double precision."""
+    return _widening_mode()()

@@ -1,19 +1,17 @@
 """Decomposes operators until an engine takes them. Parameters may be traced, or any autodiff's arrays."""
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import autograd.numpy as anp
 import numpy as np
 import pennylane as qp
-from autograd.tracer import Box, getval
 
-from pennylane_qntk.arrays import library_of, to_numpy
+from pennylane_qntk.arrays import is_tensor
 from pennylane_qntk.circuits.errors import Refused, Unsupported, Untraceable
-from pennylane_qntk.circuits.traced import Traced, objects_of, wrap
+from pennylane_qntk.circuits.parameters import in_numpy, is_library_class, peek, trains, undisguised, varies
+from pennylane_qntk.circuits.traced import Traced
 
 # Up to this size a fixed gate's matrix is cheaper than its decomposition.
 _MATRIX_WIRES = 3
@@ -28,75 +26,12 @@ class Gate(NamedTuple):
     parameters: tuple[Any, ...]
 
 
-def varies(value: Any) -> bool:
-    """Whether `value` holds anything that is traced or that an autodiff follows."""
-    if isinstance(value, Traced | Box):
-        return True
-    if isinstance(value, list | tuple):
-        return any(map(varies, value))
-    if isinstance(value, qp.operation.Operator):
-        return varies(value.data) or varies(list(value.hyperparameters.values()))
-    if isinstance(value, np.ndarray):
-        return value.dtype == object and any(map(varies, value.flat))
-    return library_of(value) != "numpy" and qp.math.requires_grad(value)
-
-
-def trains(value: Any) -> bool:
-    """Whether `value` has a derivative, and does not just change from sample to sample."""
-    if isinstance(value, list | tuple):
-        return any(map(trains, value))
-    if isinstance(value, qp.operation.Operator):
-        return trains(value.data) or trains(list(value.hyperparameters.values()))
-    if isinstance(value, Traced | np.ndarray) and varies(value):
-        parts = (part for entry in objects_of(value).flat for part in (entry.real, entry.imag))
-        return any(getattr(part, "live", False) for part in parts)
-    return varies(value)
-
-
 def has_coefficient(op: Any) -> bool:
     """Whether a parameter may be a complex factor, and not an angle."""
     if isinstance(op, qp.ops.Exp | qp.ops.SProd):
         return True
     parts = [op.base] if isinstance(op, qp.ops.SymbolicOp) else getattr(op, "operands", ())
     return any(map(has_coefficient, parts))
-
-
-def in_numpy(op: Any) -> Any:
-    """Return a fixed operator with double-precision NumPy parameters."""
-    return _converted(op, lambda value: library_of(value) != "numpy" or _is_disguised(value))
-
-
-def undisguised(op: Any) -> Any:
-    """Return `op` without parameters of a type that would mislead PennyLane's code."""
-    return _converted(op, _is_disguised)
-
-
-def _is_disguised(value: Any) -> bool:
-    """NumPy takes traced numbers in a bare array for real. ``Exp`` has a faulty matrix for ``qp.numpy``."""
-    return type(value) is qp.numpy.tensor or (type(value) is np.ndarray and value.dtype == object)
-
-
-def _converted(op: Any, chosen: Callable[[Any], bool]) -> Any:
-    """Return `op` with the `chosen` parameters as plain or traced arrays."""
-    if not any(map(chosen, op.data)):
-        return op
-    if isinstance(op, qp.ops.Conditional):
-        return qp.ops.Conditional(op.meas_val, _converted(op.base, chosen))
-
-    def convert(value: Any) -> Any:
-        if not chosen(value):
-            return value
-        if value.dtype != object:
-            return to_numpy(value, op.name)[()]
-        entries = objects_of(value)
-        return anp.array(entries.tolist()) if any(isinstance(e, Box) for e in entries.flat) else wrap(entries)
-
-    if type(op).__module__.startswith("pennylane."):
-        leaves, structure = qp.pytrees.flatten(op)
-        return qp.pytrees.unflatten(list(map(convert, leaves)), structure)
-    op = copy.copy(op)  # a user's operator may not know how to rebuild itself
-    op.data = tuple(map(convert, op.data))
-    return op
 
 
 def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states: bool = False) -> list[Gate]:
@@ -115,7 +50,7 @@ def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states
                 f"The circuit postselects ({op}), which is not differentiated. Return the joint "
                 "probabilities of the postselected wire and the outputs instead."
             )
-        op = undisguised(op)
+        as_written, op = op, undisguised(op)
         if not gates and isinstance(op, qp.StatePrep):
             gates.append(Gate(op, (initial_amplitudes(op),)))
         elif joins_states and isinstance(op, qp.StatePrep) and _can_join(op, gates):
@@ -125,7 +60,7 @@ def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states
         elif isinstance(op, qp.ops.Conditional):
             for inner in expand([qp.Identity(op.wires), op.base], keeps)[1:]:
                 gates.append(Gate(qp.ops.Conditional(op.meas_val, inner.op), inner.parameters))
-        elif (parts := _decomposition(op)) is not None:
+        elif (parts := _own_decomposition(as_written) or _decomposition(op)) is not None:
             for part in parts:
                 visit(part)
         else:
@@ -158,6 +93,12 @@ def _join(op: Any, gates: list[Gate]) -> None:
         earlier = earlier if varies(earlier) else qp.math.convert_like(peek(earlier), state)
         state, wires = qp.math.reshape(earlier[:, None] * state, (-1,)), first.wires + wires
     gates.insert(0, Gate(qp.StatePrep(np.eye(1, len(state))[0], wires), (state,)))
+
+
+def _own_decomposition(op: Any) -> list[Any] | None:
+    """Decompose a user's operator on the tensors that its code is written for, if it holds any."""
+    is_users = not is_library_class(type(op)) and op.has_decomposition
+    return op.decomposition() if is_users and any(is_tensor(value, "torch") for value in op.data) else None
 
 
 def _decomposition(op: Any) -> list[Any] | None:
@@ -218,7 +159,7 @@ def _evolution(op: Any) -> list[Any] | None:
         words = qp.pauli_decompose(np.diag(energies), wire_order=op.wires, pauli=True)
     exponents = {word: op.coeff * weight + 0j for word, weight in words.items()}
     for exponent in exponents.values():
-        if exponent.real if isinstance(exponent, Traced) else peek(exponent).real:  # type: ignore[attr-defined]
+        if exponent.real if isinstance(exponent, Traced) else peek(exponent).real:
             raise Unsupported(f"{op.name} has a real exponent, so it is not unitary")
     rotations = [pauli_rotation(-2 * qp.math.imag(exponent), word) for word, exponent in exponents.items()]
     if basis is None:
@@ -244,6 +185,11 @@ def _matrix(op: Any) -> Any:
         )
     if not varies(op):
         return in_numpy(op).matrix() if op.has_matrix else op.sparse_matrix().toarray()
+    if isinstance(op, qp.ops.Pow) and float(op.z) % 1:
+        raise Refused(
+            f"A fractional power of a trained {op.base.name} has no derivative here. Write it as rotations "
+            "whose angles you scale, or use qp.exp of its generator."
+        )
     if isinstance(op, qp.ops.Adjoint):
         return qp.math.conj(qp.math.transpose(_matrix(op.base)))
     if isinstance(op, qp.ops.Controlled):
@@ -276,17 +222,3 @@ def _exponential(matrix: Any) -> Any:
     for _ in range(halvings):
         result = result @ result
     return result
-
-
-def peek(value: Any, nodes: list[float] | None = None) -> Any:
-    """Return the present numbers in `value` (or those of other `nodes`), leaving no guard."""
-
-    def number(part: Any) -> float:
-        return (nodes or part.graph.values)[part.node] if isinstance(part, Traced) else part  # type: ignore[attr-defined]
-
-    if hasattr(value, "toarray"):
-        return value.toarray().squeeze()
-    if isinstance(value, Traced | np.ndarray) and varies(value):
-        entries = objects_of(value)
-        return np.reshape([complex(number(e.real), number(e.imag)) for e in entries.flat], entries.shape)
-    return to_numpy(qp.math.detach(value) if library_of(value) == "jax" else getval(value), "a parameter")

@@ -1,17 +1,22 @@
 """A record of the scalar arithmetic from data and weights to gate angles, and from outcomes to outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, NoReturn
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits import functions
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.functions import ADD, LESS, MULTIPLY
+from pennylane_qntk.circuits.functions import ADD, KEEP, MULTIPLY, STOP
+from pennylane_qntk.fallbacks import user_line
 
 LIVE = 1  # the node has a derivative with respect to the variables
 LATE = 2  # the node depends on a measured outcome
+CONTINUOUS = 4  # the node takes another value for almost every sample or weight
+NARROWED = 8  # the user's library computes the node, or one before it, in less than double precision
+INEXACT = 16  # its last bits depend on the library, as those of a sum or a sine do
 _NUDGE = 1e-4  # wider than the tolerances with which code tests for zero
 
 
@@ -40,27 +45,27 @@ class Graph:
         self.leaves = len(leaves)
         self.first_variable = first_variable
         self.values = list(leaves)
-        self.flags = [0] * first_variable + [LIVE] * (len(leaves) - first_variable)
+        self.flags = [CONTINUOUS] * first_variable + [CONTINUOUS | LIVE] * (len(leaves) - first_variable)
         self.steps: dict[tuple[int, int, int], int] = {}
-        self.constants: dict[float, int] = {}
+        self.constants: dict[float | None, int] = {}
         self.guards: dict[int, float] = {}
         # Testing that a state has norm 1 selects no special circuit.
         self.norms: set[int] = set()
         self.norm_tests: set[int] = set()
         # The square of a modulus is smooth at zero, though the modulus is not.
         self.squares: dict[int, int] = {}
-        self.has_complex = False
-        self.lost_update = False
-        self.updated_in_place = False
+        self.rounding: Any = None  # the graph's `Rounding`, once it needs one
         self.failure: Untraceable | None = None
+        self.first_branch: tuple[str, int] | None = None  # in the user's code
         self.finished = False
-        self.follows_gradients: Callable[[], bool] = lambda: True
+        self._table = np.empty((0, 4), np.int64)
         self.one = self.constant(1.0)
 
     def constant(self, value: float) -> int:
-        if value not in self.constants:
-            self.constants[value] = self._append(value, 0)
-        return self.constants[value]
+        key = value if value or math.copysign(1, value) > 0 else None  # arctan2 tells -0.0 from 0.0
+        if key not in self.constants:
+            self.constants[key] = self.append(value, 0)
+        return self.constants[key]
 
     def outcomes(self, count: int) -> range:
         """Reserve nodes that an engine fills with measured values."""
@@ -69,23 +74,30 @@ class Graph:
         return range(len(self.values) - count, len(self.values))
 
     def apply(self, code: int, a: int, b: int) -> int:
-        if not self.follows_gradients() and (self.flags[a] | self.flags[b]) & LIVE:
-            self.refuse("the circuit stops a gradient with torch.no_grad")
         key = (code, a, b)
         if key not in self.steps:
+            if self.finished:
+                self.refuse("a traced value was kept from an earlier call")
             flags = self.flags[a] | self.flags[b]
-            value = _value(code, self.values[a], self.values[b])
-            self.steps[key] = self._append(value, flags if code < LESS else flags & LATE)
+            if code >= STOP:
+                flags &= ~LIVE if code == STOP else LATE
+            self.steps[key] = self.append(_value(code, self.values[a], self.values[b]), flags)
             if code > MULTIPLY:  # room for the two slopes
                 self.values += [0.0, 0.0]
                 self.flags += [0, 0]
         return self.steps[key]
 
-    def nudged(self, size: float, first: int) -> list[float]:
+    def append(self, value: float, flags: int) -> int:
+        """Add a node that no step computes."""
+        self.values.append(value)
+        self.flags.append(flags)
+        return len(self.values) - 1
+
+    def nudged(self, size: float, first: int) -> Array:
         """Return the leaves, with those from `first` on moved in a generic direction."""
         leaves = np.array(self.values[: self.leaves])
         leaves[first:] += size * (1 + np.cos(np.arange(self.leaves - first)) / 2)
-        return leaves.tolist()
+        return leaves
 
     def require_generic(self) -> None:
         """Refuse a branch that is taken only at exactly these weights.
@@ -94,19 +106,22 @@ class Graph:
         """
         guards = [node for node in self.guards if node >= self.leaves and node not in self.norm_tests]
         if guards:
-            sides = [self.replay(self.nudged(size, self.first_variable)) for size in (-_NUDGE, _NUDGE)]
-            if any(all(side[node] != self.guards[node] for side in sides) for node in guards):
+            sides = self.replay([self.nudged(size, self.first_variable) for size in (-_NUDGE, _NUDGE)])
+            if (sides[:, guards] != [self.guards[node] for node in guards]).all(axis=0).any():
                 self.refuse("the weights are at a value that the circuit treats specially")
 
     def observe(self, node: int) -> float:
-        """Return a node's value to Python, which is safe only if no derivative passes through it."""
-        if self.flags[node]:
-            self.refuse("a value that depends on the weights was converted to a plain number")
+        """Return a node's value to Python, which is possible only if many samples share it."""
+        if self.flags[node] & (LIVE | LATE):
+            self.refuse("a value that depends on the weights is converted to a plain number")
+        if self.flags[node] & CONTINUOUS:
+            self.refuse("the data is converted to plain numbers")
+        self.first_branch = self.first_branch or user_line()
         return self.pin(node)
 
     def pin(self, node: int) -> float:
         if self.finished:
-            self.refuse("a traced value was used after its circuit had been read")
+            self.refuse("a traced value was kept from an earlier call")
         self.guards[node] = self.values[node]
         return self.values[node]
 
@@ -114,32 +129,58 @@ class Graph:
         for node in range(stop):
             self.pin(node)
 
-    def refuse(self, reason: str) -> NoReturn:
-        self.failure = Untraceable(reason)  # remembered, in case the circuit catches it
-        raise self.failure
+    def refuse(self, reason: str, kind: type[Untraceable] = Untraceable) -> NoReturn:
+        """Give up on this trace. That is remembered, in case the circuit catches the exception."""
+        error = kind(reason)
+        error.place = user_line()
+        self.failure = self.failure or error
+        raise error
 
-    def replay(self, leaves: Sequence[float]) -> list[float]:
-        """Return every node's value for other leaves."""
-        values = [*leaves, *self.values[self.leaves :]]
-        for (code, a, b), node in self.steps.items():
-            values[node] = _value(code, values[a], values[b])
+    def replay(self, leaves: Any) -> Array:
+        """Return every node's value for each row of other `leaves`."""
+        values = np.empty((len(leaves), len(self.values)))
+        values[:] = self.values
+        values[:, : self.leaves] = leaves
+        functions.replay(values, self._step_table())
         return values
+
+    def holds_for(self, values: Array) -> Array:
+        """Return which rows of a `replay` satisfy the guards."""
+        return (values[:, list(self.guards)] == list(self.guards.values())).all(axis=1)
+
+    def gradient(self, values: Array, nodes: Array, cotangents: Array) -> Array:
+        """Return the derivatives of ``cotangents . values[nodes]`` by the variables."""
+        adjoints = np.bincount(nodes, cotangents, len(values))
+        functions.pull_back(values, adjoints, self._step_table())
+        return adjoints[self.first_variable : self.leaves]
+
+    def _step_table(self) -> Array:
+        if len(self._table) != len(self.steps):
+            self._table = np.array(
+                [(code, node, a, b) for (code, a, b), node in self.steps.items()], np.int64
+            )
+        return self._table
 
     def finish(self, results: Iterable[int]) -> Arithmetic:
         """Return the steps that `results` and the guards need."""
         self.finished = True
-        needed = {*results, *self.guards, self.one}
+        # What only a comparison needs gets no slopes, which could be infinite.
+        differentiated = set(results)
+        needed = {*differentiated, *self.guards, self.one}
         early: list[tuple[int, ...]] = []
         late: list[tuple[int, ...]] = []
         for (code, a, b), node in reversed(self.steps.items()):
             if node in needed:
                 needed.update((a, b))
                 slopes = {ADD: (self.one, self.one), MULTIPLY: (b, a)}.get(code, (node + 1, node + 2))
-                live = self.flags[node] & LIVE
+                live = self.flags[node] & LIVE if node in differentiated else 0
+                if live:
+                    differentiated.update((a,) if code == KEEP else (a, b))
                 slope_a = slopes[0] if live & self.flags[a] else -1
                 slope_b = slopes[1] if live & self.flags[b] else -1
                 (late if self.flags[node] & LATE else early).append((code, node, a, b, slope_a, slope_b))
-        constants = {node: value for value, node in self.constants.items() if node in needed}
+        fixed = [*self.constants.values(), *(self.rounding.markers if self.rounding else ())]
+        constants = {node: self.values[node] for node in fixed if node in needed}
         return Arithmetic(
             len(self.values),
             np.array(list(constants), np.int64),
@@ -147,11 +188,6 @@ class Graph:
             np.array(early[::-1], np.int64).reshape(-1, 6),
             np.array(late[::-1], np.int64).reshape(-1, 6),
         )
-
-    def _append(self, value: float, flags: int) -> int:
-        self.values.append(value)
-        self.flags.append(flags)
-        return len(self.values) - 1
 
 
 def _value(code: int, a: float, b: float) -> float:

@@ -11,11 +11,12 @@ from pennylane_qntk.arrays import Array, to_numpy
 from pennylane_qntk.circuits.amplitudes import Amplitudes
 from pennylane_qntk.circuits.errors import Untraceable
 from pennylane_qntk.circuits.functions import ADD, MULTIPLY
-from pennylane_qntk.circuits.gates import Gate, has_coefficient, trains, varies
+from pennylane_qntk.circuits.gates import Gate, has_coefficient
 from pennylane_qntk.circuits.graph import Arithmetic, Graph
+from pennylane_qntk.circuits.parameters import peek, trains, varies
 from pennylane_qntk.circuits.readout import Readout, assemble
-from pennylane_qntk.circuits.scalars import Complex, Real, Truth
-from pennylane_qntk.circuits.traced import Traced, objects_of, wrap
+from pennylane_qntk.circuits.scalars import Real
+from pennylane_qntk.circuits.traced import Traced, adopted, nodes_in, objects_of, wrap
 from pennylane_qntk.circuits.unitaries import as_rotations
 from pennylane_qntk.circuits.whole_state import Density
 
@@ -134,12 +135,12 @@ def node_of(value: Any, graph: Graph) -> int:
 def _settle(gate: Gate, graph: Graph) -> list[Gate]:
     op = gate.op
     parameters = tuple(map(_number, gate.parameters))
-    if any(isinstance(value, Traced) and _graph_of(value) is not graph for value in parameters):
+    if any(isinstance(value, Traced) and value.graph is not graph for value in parameters):
         raise Untraceable("a traced value was kept from an earlier call")
     if isinstance(op, qp.QubitUnitary) and varies(parameters):
         if not trains(parameters):
             graph.pin_leaves(graph.first_variable)
-            return [Gate(op, (objects_of(parameters[0]).astype(complex),))]
+            return [Gate(op, (peek(parameters[0]),))]
         return as_rotations(Gate(op, parameters), graph)
     if not varies(op) and has_coefficient(op):
         return [Gate(op, parameters)]
@@ -149,12 +150,12 @@ def _settle(gate: Gate, graph: Graph) -> list[Gate]:
 def _number(value: Any) -> Any:
     if type(value) in (Real, float):
         return value
+    value = adopted(value)
     if hasattr(value, "toarray"):
         return value.toarray().squeeze()
     if isinstance(value, Traced) or (isinstance(value, np.ndarray) and value.dtype == object):
-        value = wrap(objects_of(value))
-        return value.number if type(value) is Truth else value
-    return to_numpy(value, "a gate parameter")[()]
+        return wrap(objects_of(value))
+    return np.array(to_numpy(value, "a gate parameter"))[()]
 
 
 def _real(value: Any) -> Any:
@@ -165,18 +166,11 @@ def _real(value: Any) -> Any:
     return value.real if type(value.real) is Real else float(value.real)
 
 
-def _graph_of(value: Traced) -> Any:
-    if type(value) in (Real, Complex):
-        return value.graph  # type: ignore[attr-defined]
-    return next(entry.graph for entry in value.objects().flat if isinstance(entry, Traced))  # type: ignore[attr-defined]
-
-
 def _nodes(value: Any) -> Iterator[int]:
     if type(value) is Real:
         yield value.node
     elif isinstance(value, Traced):
-        for entry in value.objects().flat:
-            yield from (part.node for part in (entry.real, entry.imag) if type(part) is Real)
+        yield from nodes_in(value)
 
 
 def _result_arrays(result: Any) -> Iterator[Array]:

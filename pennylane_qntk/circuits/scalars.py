@@ -1,67 +1,30 @@
-"""Real and complex numbers that record what is done to them.
+"""Single numbers that record what is done to them: `Real` and `Complex` in double precision, else `Typed`.
 
-NumPy treats them as opaque objects, so ``np.sin(x)`` calls ``x.sin()``.
+In an object array NumPy treats them as opaque, so ``np.sin(x)`` calls ``x.sin()``.
 """
 
 import math
-import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits import functions as f
-from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.graph import LIVE, Graph
-from pennylane_qntk.circuits.traced import Traced, elementwise, modulus
+from pennylane_qntk.circuits.graph import LATE, LIVE, Graph
+from pennylane_qntk.circuits.rounding import rounding_of
+from pennylane_qntk.circuits.traced import BOOL, COMPLEX, FLOAT, INT, Traced
 
 _REAL_TYPES = (float, int, np.floating, np.integer, np.bool_)
 _COMPLEX_TYPES = (complex, np.complexfloating)
 
 
-def _binary(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Extend a method of a `Real` and a real number to complex numbers and arrays."""
-
-    def extended(self: "Real", other: Any) -> Any:
-        kind = type(other)
-        if kind is Real:
-            return method(self, other)
-        if kind is Truth:
-            return method(self, other.number)
-        if issubclass(kind, _REAL_TYPES):
-            return method(self, float(other))
-        if kind is Complex or issubclass(kind, _COMPLEX_TYPES):
-            return getattr(Complex(self, 0.0, self.graph), method.__name__)(other)
-        if method.__name__ == "__mul__" and isinstance(other, qp.operation.Operator):
-            return qp.s_prod(self, other, lazy=False)
-        return elementwise(extended, self, other)
-
-    return extended
-
-
-def _unary(code: int) -> Callable[["Real"], "Real"]:
-    return lambda self: self.apply(code, 1.0)
-
-
-def _updating(operation: Callable[[Any, Any], Any]) -> Callable[["Scalar", Any], Any]:
-    """``a += b`` makes a new number, as in NumPy. The graph notes it, since torch would change ``a``."""
-
-    def update(self: "Scalar", other: Any) -> Any:
-        self.graph.updated_in_place = True
-        return operation(self, other)
-
-    return update
-
-
 class Scalar(Traced):
-    __slots__ = ("graph",)
-    graph: Graph
+    __slots__ = ()
     _fields: tuple[str, ...]  # the constructor's arguments: pickle would trust the reported class
     shape, ndim, size = (), 0, 1
     __iter__ = None
-    __iadd__, __isub__, __imul__ = map(_updating, (operator.add, operator.sub, operator.mul))
-    __itruediv__, __ipow__, __imod__ = map(_updating, (operator.truediv, operator.pow, operator.mod))
+    number: Any = property(lambda self: self, doc="The value without its dtype.")
 
     def objects(self) -> Any:
         holder = np.empty((), object)
@@ -71,25 +34,57 @@ class Scalar(Traced):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self), tuple(getattr(self, name) for name in self._fields)
 
-    def constant(self, value: Any) -> Any:
-        """Return a plain number as one of this graph."""
-        if isinstance(value, _COMPLEX_TYPES):
-            return Complex(float(value.real), float(value.imag), self.graph)
-        return Real(self.graph, self.graph.constant(float(value)))
+    def __hash__(self) -> int:
+        return hash(float(self))
 
-    def __sub__(self, other: Any) -> Any:
-        return self + -1.0 * other
+    def __bool__(self) -> bool:
+        return bool(float(self)) if self.dtype == BOOL else not float(self.number.decide(f.EQUAL, 0.0))
 
-    def __rsub__(self, other: Any) -> Any:
-        return -self + other
+    def __float__(self) -> float:
+        return self.graph.observe(self.number.node)
 
-    def __neg__(self) -> Any:
-        return self * -1.0
+    def __int__(self) -> int:
+        return int(float(self.astype(INT)))
 
-    def __add__(self, other: Any) -> Any:
-        raise NotImplementedError
+    def __floor__(self) -> Any:
+        return np.floor(self).astype(INT)
 
-    __mul__ = __add__
+    def __ceil__(self) -> Any:
+        return np.ceil(self).astype(INT)
+
+    def __trunc__(self) -> Any:
+        return self.astype(INT)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return np.round(self, digits or 0).astype(INT if digits is None else self.dtype)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+
+def _of_reals(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Extend a method of a `Real` and a real number to complex numbers, operators and arrays."""
+    name = method.__name__
+
+    def extended(self: "Real", other: Any) -> Any:
+        kind = type(other)
+        if kind is Real or kind is float:
+            return method(self, other)
+        if kind is Typed:
+            return method(self, other.number)
+        if issubclass(kind, _REAL_TYPES):
+            return method(self, float(other))
+        if kind is Complex or issubclass(kind, _COMPLEX_TYPES):
+            return getattr(Complex(self, 0.0, self.graph), name)(other)
+        return _with_another_kind(self, name, other)
+
+    return extended
+
+
+def _with_another_kind(scalar: Scalar, name: str, other: Any) -> Any:
+    if name == "__mul__" and isinstance(other, qp.operation.Operator):
+        return qp.s_prod(scalar.number, other, lazy=False)
+    return getattr(Traced, name)(scalar, other)
 
 
 class Real(Scalar):
@@ -98,251 +93,194 @@ class Real(Scalar):
     __slots__ = ("node",)
     _fields = ("graph", "node")
     __class__ = np.float64  # type: ignore[assignment]
-    dtype = np.dtype(np.float64)
+    dtype = FLOAT
     imag = 0.0
+    real = Scalar.number
 
     def __init__(self, graph: Graph, node: int) -> None:
         self.graph, self.node = graph, node
-
-    @property
-    def real(self) -> "Real":
-        return self
 
     @property
     def live(self) -> bool:
         return bool(self.graph.flags[self.node] & LIVE)
 
     def lift(self, other: Any) -> "Real":
+        """Return a real number as one of this graph."""
         if type(other) is not Real:
             return Real(self.graph, self.graph.constant(float(other)))
         if other.graph is not self.graph:
             self.graph.refuse("a traced value was kept from an earlier call")
         return other
 
-    def apply(self, code: int, other: Any) -> "Real":
+    def apply(self, code: int, other: Any = 1.0) -> "Real":
         return Real(self.graph, self.graph.apply(code, self.node, self.lift(other).node))
 
-    @_binary
-    def __add__(self, other: Any) -> Any:
-        return self if type(other) is float and other == 0 else self.apply(f.ADD, other)
+    def decide(self, code: int, other: Any = 1.0) -> "Real":
+        """Apply a piecewise constant function, with the result that the user's own library gets."""
+        return Real(self.graph, rounding_of(self.graph).decide(code, self.node, self.lift(other).node))
 
-    @_binary
+    def stopped(self) -> "Real":
+        """Return the same value without a derivative."""
+        return self.apply(f.STOP) if self.live else self
+
+    def _is_outcome_and(self, other: Any, value: float) -> bool:
+        """Whether to skip a trivial step. Before the circuit, the sign of a zero or a NaN could matter."""
+        return type(other) is float and other == value and bool(self.graph.flags[self.node] & LATE)
+
+    @_of_reals
+    def __add__(self, other: Any) -> Any:
+        return self if self._is_outcome_and(other, 0) else self.apply(f.ADD, other)
+
+    @_of_reals
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    @_of_reals
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __neg__(self) -> "Real":
+        return self.apply(f.MULTIPLY, -1.0)
+
+    @_of_reals
     def __mul__(self, other: Any) -> Any:
-        if type(other) is float and other in (0, 1):
-            return self if other else 0.0
-        if type(other) is Real and other.node == self.node and self.node in self.graph.squares:
+        if type(other) is float:
+            return (
+                self
+                if other == 1
+                else 0.0
+                if self._is_outcome_and(other, 0)
+                else self.apply(f.MULTIPLY, other)
+            )
+        if other.node == self.node and self.node in self.graph.squares:
             return Real(self.graph, self.graph.squares[self.lift(other).node])
         return self.apply(f.MULTIPLY, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    @_binary
+    @_of_reals
     def __truediv__(self, other: Any) -> Any:
         if type(other) is float and abs(math.frexp(other)[0]) == 0.5:  # exact, and cheaper
             return self * (1 / other)
         return self.apply(f.DIVIDE, other)
 
-    @_binary
+    @_of_reals
     def __rtruediv__(self, other: Any) -> Any:
         return self.lift(other).apply(f.DIVIDE, self)
 
-    @_binary
-    def __pow__(self, other: Any) -> Any:
-        if type(other) is float and other == 2:
-            return self * self
-        if type(other) is float and other > 2 and other % 2 == 0 and self.node in self.graph.squares:
-            return (self * self) ** (other / 2)
-        return self.apply(f.POWER, other)
-
-    @_binary
-    def __rpow__(self, other: Any) -> Any:
-        return self.lift(other).apply(f.POWER, self)
-
-    @_binary
-    def __mod__(self, other: Any) -> Any:
-        return self - other * math.floor(self / other)
-
-    @_binary
-    def __lt__(self, other: Any) -> Any:
-        return Truth(self.apply(f.LESS, other))
-
-    @_binary
-    def __gt__(self, other: Any) -> Any:
-        return Truth(self.lift(other).apply(f.LESS, self))
-
-    @_binary
-    def __eq__(self, other: Any) -> Any:
-        return Truth(self.apply(f.EQUAL, other))
-
-    def __le__(self, other: Any) -> Any:
-        return ~(self > other)
-
-    def __ge__(self, other: Any) -> Any:
-        return ~(self < other)
-
-    def __ne__(self, other: Any) -> Any:
-        equal = self == other
-        return not equal if type(equal) is bool else ~equal
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def __bool__(self) -> bool:
-        return bool(self != 0)
-
-    def __float__(self) -> float:
-        return self.graph.observe(self.node)
-
-    def __int__(self) -> int:
-        return int(float(self))
+    def modulus(self) -> "Real":
+        """Return the root of this sum of squares."""
+        root = self.apply(f.ROOT)
+        self.graph.squares[root.node] = self.node
+        return root
 
     def __repr__(self) -> str:
         # PennyLane hashes operators by this text, so it tells nodes apart.
         return f"traced[{self.node}]"
 
-    sin, cos, tanh, exp, log = map(_unary, (f.SIN, f.COS, f.TANH, f.EXP, f.LOG))
-    arcsin, arccos, __floor__, rint = map(_unary, (f.ARCSIN, f.ARCCOS, f.FLOOR, f.ROUND))
 
-    def __ceil__(self) -> "Real":
-        return -(-self).__floor__()
+class Typed(Scalar):
+    """A `Real` that the user's code sees as a boolean, an integer or a float of lower precision."""
 
-    def __abs__(self) -> "Real":
-        size = self.apply(f.ABS, 1.0)
-        self.graph.squares[size.node] = (self * self).node
-        return size
+    __slots__ = _fields = ("number", "dtype")
+    __class__ = property(lambda self: self.dtype.type)
+    imag = 0.0
+    real = property(lambda self: self)
 
-    def modulus(self) -> "Real":
-        """Return the root of this sum of squares."""
-        root = self**0.5
-        self.graph.squares[root.node] = self.node
-        return root
-
-    def conjugate(self) -> "Real":
-        return self
-
-    def arctan2(self, other: Any) -> "Real":
-        return self.apply(f.ARCTAN2, other)
-
-    def arctan(self) -> "Real":
-        return self.arctan2(1.0)
-
-    def sqrt(self) -> "Real":
-        return self**0.5
-
-    def tan(self) -> "Real":
-        return self.sin() / self.cos()
-
-    def sinh(self) -> "Real":
-        return (self.exp() - (-self).exp()) / 2
-
-    def cosh(self) -> "Real":
-        return (self.exp() + (-self).exp()) / 2
-
-    def log2(self) -> "Real":
-        return self.log() / math.log(2)
-
-    def log1p(self) -> "Real":
-        return (self + 1).log()
-
-    def deg2rad(self) -> "Real":
-        return self * (math.pi / 180)
-
-
-class Truth(Scalar):
-    """A traced comparison. It selects without a guard; only ``if`` leaves one."""
-
-    __slots__ = _fields = ("number",)
-    __class__ = np.bool_  # type: ignore[assignment]
-    dtype = np.dtype(np.bool_)
-
-    def __init__(self, number: Real) -> None:
-        self.graph, self.number = number.graph, number
-
-    def __bool__(self) -> bool:
-        return bool(float(self.number))
-
-    def __int__(self) -> int:
-        return int(self.number)
-
-    def __float__(self) -> float:
-        return float(self.number)
-
-    def __invert__(self) -> "Truth":
-        return Truth(1.0 - self.number)
-
-    def __and__(self, other: Any) -> Any:
-        return Truth(self.number * other.number) if type(other) is Truth else bool(self) & other
-
-    def __or__(self, other: Any) -> Any:
-        return ~(~self & ~other) if type(other) is Truth else bool(self) | other
-
-    def __eq__(self, other: Any) -> Any:
-        return bool(self) == other
-
-    def __mul__(self, other: Any) -> Any:
-        return self.number * other
+    def __init__(self, number: Real, dtype: Any) -> None:
+        self.graph, self.number, self.dtype = number.graph, number, dtype
 
     def __add__(self, other: Any) -> Any:
-        if type(other) is Truth:
-            raise Untraceable("NumPy adds two truths as 'or', but counts them in a sum")
-        return self.number + other
+        if self.dtype == BOOL and type(other) is Typed and other.dtype == BOOL:
+            self.graph.refuse("NumPy adds two booleans as 'or', but counts them in a sum of a list")
+        return _with_another_kind(self, "__add__", other)
 
-    __rmul__, __radd__ = __mul__, __add__
+    def __mul__(self, other: Any) -> Any:
+        return _with_another_kind(self, "__mul__", other)
 
-    def select(self, if_true: Any, if_false: Any) -> Any:
-        if any(
-            type(value) is Complex or issubclass(type(value), _COMPLEX_TYPES) for value in (if_true, if_false)
-        ):
-            return if_true if self else if_false
-        lift = self.number.lift
-        return lift(if_true).apply(f.KEEP, self.number) + lift(if_false).apply(f.KEEP, (~self).number)
+    def __index__(self) -> int:
+        if self.dtype.kind == "f":
+            raise TypeError(f"{self.dtype.name} cannot be interpreted as an integer")
+        return int(float(self))
+
+    def __repr__(self) -> str:
+        return repr(self.number)
 
 
-def _complex_binary(method: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _of_parts(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Extend a method of two `Complex` numbers to any number, to operators and to arrays."""
+
     def extended(self: "Complex", other: Any) -> Any:
+        if type(other) is Typed:
+            other = other.number
         if issubclass(type(other), (Real, Complex, *_REAL_TYPES, *_COMPLEX_TYPES)):
-            return method(self, other.real, other.imag)
-        if type(other) is Truth:
-            return method(self, other.number, 0.0)
-        if method.__name__ == "__mul__" and isinstance(other, qp.operation.Operator):
-            return qp.s_prod(self, other, lazy=False)
-        return elementwise(extended, self, other)
+            return method(self, Complex(other.real, other.imag, self.graph))
+        return _with_another_kind(self, method.__name__, other)
 
     return extended
 
 
+def _is_zero(part: Any) -> bool:
+    return type(part) is not Real and part == 0
+
+
+def _plus(a: Any, b: Any) -> Any:
+    return b if _is_zero(a) else a if _is_zero(b) else a + b
+
+
+def _times(a: Any, b: Any) -> Any:
+    return 0.0 if _is_zero(a) or _is_zero(b) else a * b
+
+
 class Complex(Scalar):
-    """Two parts, each a `Real` or a float."""
+    """Two parts, each a `Real` or a float. A part that is zero for all samples stays a plain zero."""
 
     __slots__ = ("imag", "real")
     _fields = ("real", "imag", "graph")
     __class__ = np.complex128  # type: ignore[assignment]
-    dtype = np.dtype(np.complex128)
+    dtype = COMPLEX
 
     def __init__(self, real: Any, imag: Any, graph: Graph) -> None:
         self.real, self.imag, self.graph = real, imag, graph
-        graph.has_complex = True
 
-    @_complex_binary
-    def __add__(self, real: Any, imag: Any) -> "Complex":
-        return Complex(self.real + real, self.imag + imag, self.graph)
+    @_of_parts
+    def __add__(self, other: "Complex") -> "Complex":
+        return Complex(_plus(self.real, other.real), _plus(self.imag, other.imag), self.graph)
 
-    @_complex_binary
-    def __mul__(self, real: Any, imag: Any) -> "Complex":
-        return Complex(self.real * real - self.imag * imag, self.real * imag + self.imag * real, self.graph)
+    @_of_parts
+    def __sub__(self, other: "Complex") -> "Complex":
+        return self + -other
+
+    @_of_parts
+    def __rsub__(self, other: "Complex") -> "Complex":
+        return other - self
+
+    def __neg__(self) -> "Complex":
+        return Complex(-self.real, -self.imag, self.graph)
+
+    @_of_parts
+    def __mul__(self, other: "Complex") -> "Complex":
+        return Complex(
+            _plus(_times(self.real, other.real), -_times(self.imag, other.imag)),
+            _plus(_times(self.real, other.imag), _times(self.imag, other.real)),
+            self.graph,
+        )
 
     __radd__, __rmul__ = __add__, __mul__
 
-    @_complex_binary
-    def __truediv__(self, real: Any, imag: Any) -> "Complex":
-        return self * Complex(real, -imag, self.graph) * (1 / (real * real + imag * imag))
+    @_of_parts
+    def __truediv__(self, other: "Complex") -> "Complex":
+        return self * other.conjugate() * (1 / other.squared_modulus())
 
-    def __rtruediv__(self, other: Any) -> Any:
-        return self.conjugate() * other / (self.real * self.real + self.imag * self.imag)
+    @_of_parts
+    def __rtruediv__(self, other: "Complex") -> "Complex":
+        return other / self
 
-    def __eq__(self, other: Any) -> bool:
-        return not self - other
+    def squared_modulus(self) -> Any:
+        return _plus(_times(self.real, self.real), _times(self.imag, self.imag))
 
-    __hash__ = None  # type: ignore[assignment]
+    def conjugate(self) -> "Complex":
+        return Complex(self.real, -self.imag, self.graph)
 
     def __bool__(self) -> bool:
         return bool(self.real) or bool(self.imag)
@@ -350,15 +288,8 @@ class Complex(Scalar):
     def __complex__(self) -> complex:
         return complex(float(self.real), float(self.imag))
 
-    def __abs__(self) -> Any:
-        return modulus(self.real * self.real + self.imag * self.imag)
+    def __float__(self) -> NoReturn:
+        self.graph.refuse("a complex number is converted to a plain real one")
 
     def __repr__(self) -> str:
         return f"({self.real} + {self.imag}j)"
-
-    def conjugate(self) -> "Complex":
-        return Complex(self.real, -self.imag, self.graph)
-
-    def exp(self) -> "Complex":
-        size = np.exp(self.real)
-        return Complex(size * np.cos(self.imag), size * np.sin(self.imag), self.graph)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import pennylane as qp
 from pennylane.measurements import ProbabilityMP, StateMP
 
 from pennylane_qntk.circuits.amplitudes import read_amplitudes
+from pennylane_qntk.circuits.broadcasting import split_broadcast
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.gates import undisguised, varies
+from pennylane_qntk.circuits.parameters import undisguised, varies
 
 _SORTING_DEVICES = (qp.devices.DefaultQubit, qp.devices.DefaultMixed)
 
@@ -19,6 +21,7 @@ class Source(NamedTuple):
     """`build` makes the tape, `transforms` rewrite it, and `device` runs the result unchanged.
 
     With `folds`, a transform repeats gates to scale their noise, so no compiler may cancel them.
+    `place` is the file and line of the user's function.
     """
 
     build: Callable[..., Any]
@@ -28,14 +31,19 @@ class Source(NamedTuple):
     execute_options: dict[str, Any]
     amplitudes: Sequence[int] | None = None
     folds: bool = False
+    place: tuple[str, int] = ("", 0)
+
+    def rewritten(self, tape: Any) -> Sequence[Any]:
+        """Return the tapes that the user's own transforms make of `tape`."""
+        return self.transforms((_undisguised(tape),))[0] if self.transforms else (tape,)
 
     def transform(self, tape: Any, defer: bool) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         """Return unbroadcast tapes, and the function from their results to the circuit's result."""
-        if self.transforms:
-            tape = tape.copy(operations=list(map(undisguised, tape.operations)))
+        if self.transforms or tape.batch_size is not None:
+            tape = _undisguised(tape)
         pipeline = qp.CompilePipeline() + self.transforms
         pipeline.add_transform(_name_measured_wires, self.device)
-        pipeline.add_transform(qp.transforms.broadcast_expand)
+        pipeline.add_transform(split_broadcast)
         pipeline.add_transform(read_amplitudes, self.amplitudes, self.device)
         if defer:
             pipeline.add_transform(qp.defer_measurements)
@@ -43,9 +51,17 @@ class Source(NamedTuple):
         return tapes, lambda results: combine(results)[0]
 
 
+def _undisguised(tape: Any) -> Any:
+    operations, measurements = ([*map(undisguised, items)] for items in (tape.operations, tape.measurements))
+    return tape.copy(operations=operations, measurements=measurements)
+
+
 @contextlib.contextmanager
 def alone_in_pennylane() -> Iterator[None]:
-    """PennyLane records operators in one global list, which is locked only while a queue is open."""
+    """Open a block in which to build or decompose operators, with no other thread doing the same.
+
+    PennyLane records operators in one global list, which is locked only while a queue is open.
+    """
     with qp.queuing.AnnotatedQueue(), qp.QueuingManager.stop_recording():
         yield
 
@@ -67,7 +83,9 @@ def qnode_source(qnode: Any, amplitudes: Sequence[int] | None = None) -> Source:
             device = device.original_device
     folds = qp.noise.mitigate_with_zne in transforms or qp.noise.fold_global in transforms
     build = functools.partial(_record, qnode)
-    return Source(build, transforms, device, qnode.shots, options, amplitudes, folds)
+    code = getattr(inspect.unwrap(qnode.func), "__code__", None)
+    place = (code.co_filename, code.co_firstlineno) if code else ("", 0)
+    return Source(build, transforms, device, qnode.shots, options, amplitudes, folds, place)
 
 
 def tape_source(tape: Any) -> Source:

@@ -1,48 +1,112 @@
-"""Arrays of traced numbers, which circuits, NumPy, `qp.math` and torch functions take for NumPy arrays.
+"""Arrays of traced numbers, which circuits, NumPy and `qp.math` take for NumPy arrays.
 
-A traced value reports a NumPy class, so that code which branches on type does what it does for real
-input. That is safe because a number can leave the graph only through `Graph.observe`.
+A traced value reports a NumPy class and dtype, so that code which branches on them does what it does for real
+input. Each operation is done as NumPy would do it, or the trace is given up. The graph remembers that, since
+the circuit may catch the exception.
 """
 
-import dis
+import functools
 import operator
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pennylane_qntk.arrays import Array, library_of, to_numpy
 from pennylane_qntk.circuits.errors import Untraceable
+from pennylane_qntk.circuits.graph import LIVE, Graph
 
-_IN_PLACE_OPERATIONS = range(13, 26)  # the arguments of BINARY_OP from += to ^=
+# By NumPy function, or by the name of a ufunc. The modules in `tracer` fill it.
+NUMPY_RULES: dict[Any, Callable[..., Any]] = {}
+ANY_OTHER_FUNCTION = "any other function"
+
+BOOL, INT, FLOAT, COMPLEX = map(np.dtype, (bool, np.int64, np.float64, np.complex128))
+
+# The `TorchRecorder` that is following real tensors just now, if any.
+torch_recorder: ContextVar[Any] = ContextVar("torch_recorder", default=None)
+
+
+def adopted(value: Any) -> Any:
+    """Return a tensor's traced twin, or its numbers, while tensors are recorded. Leave all else as it is."""
+    recorder = torch_recorder.get()
+    return recorder.in_numpy(value) if recorder is not None and library_of(value) == "torch" else value
+
+
+def remembering(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn any error in a method of a traced value into a failure of the trace."""
+
+    @functools.wraps(method)
+    def remembered(self: "Traced", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except (Untraceable, IndexError):  # an index out of range is the same error in NumPy
+            raise
+        except Exception as error:
+            self.graph.refuse(f"the tracer cannot follow this step ({type(error).__name__}: {error})")
+
+    return remembered
 
 
 class Traced:
-    """What traced scalars and arrays share. Unsupported calls raise, and the reader falls back."""
+    """What traced scalars and arrays share."""
 
-    __slots__ = ()
-    __array_priority__ = 1000  # NumPy's operators then defer to ours
+    __slots__ = ("graph",)
+    __array_priority__ = 1000  # autograd's and SciPy's operators then defer to ours
+    graph: Graph
     shape: tuple[int, ...]
     dtype: Any
+    device = "cpu"
 
     def objects(self) -> Array:
-        """Return the entries as an object array."""
+        """Return the entries as an object array. Those of an array are shared with it."""
         raise NotImplementedError
 
+    @remembering
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if name not in NUMPY_RULES:
+            self.graph.refuse(f"the tracer has no rule for np.{name}")
+        result = NUMPY_RULES[name](*inputs, **options)
+        if out is None:
+            return result
+        if isinstance(out[0], Traced) or out[0].dtype == object:
+            out[0][...] = result if isinstance(out[0], Traced) else result.objects()
+            return out[0]
+        # ``plain += traced`` binds the name to this. Other names for the array are found by a plain run.
+        return result.astype(out[0].dtype)
+
+    @remembering
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if special := _NUMPY_FUNCTIONS.get(function):
-            return special(*args, **kwargs)
-        return wrap(function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()}))
+        if rule := NUMPY_RULES.get(function):
+            return rule(*args, **kwargs)
+        return NUMPY_RULES[ANY_OTHER_FUNCTION](self.graph, function, args, kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = {_TORCH_KEYWORDS[key]: value for key, value in (kwargs or {}).items() if value is not None}
-        name = function.__name__
-        return _TORCH_FUNCTIONS[name[2:-2] if name.startswith("__") else name](*_untorch(args), **options)
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """torch accepts an argument that has this method, and a `TorchRecorder` then takes the call."""
+        graph: Graph = graph_in([args, kwargs])
+        graph.refuse(f"torch's {function.__name__} is applied to NumPy arrays")
 
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name != "graph" and hasattr(self.__class__, name):
+            self.graph.refuse(f"the tracer has no rule for .{name}")
+        raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+
+    @remembering
     def __getitem__(self, index: Any) -> Any:
-        return wrap(self.objects()[_plain_index(index)])
+        return self.like(self.objects()[nested(pinned, index)])
+
+    def like(self, entries: Any) -> Any:
+        """Return an array of `entries`, or the only entry, with this value's dtype."""
+        if type(entries) is np.ndarray:
+            if entries.ndim:
+                return TracedArray(entries, self.dtype, self.graph)
+            entries = entries[()]
+        return entries if isinstance(entries, Traced) else self.dtype.type(entries)
+
+    def copy(self, order: Any = "C") -> Any:
+        return self.like(self.objects().copy(order))
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -52,326 +116,253 @@ class Traced:
 
     def __str__(self) -> str:
         # PennyLane hashes operators by the text of their weights. Code that spells out data needs its value.
-        parts = [part for entry in self.objects().flat for part in (entry.real, entry.imag)]
-        if not any(getattr(part, "live", False) for part in parts):
-            raise Untraceable("data was turned into text")
+        if not any(self.graph.flags[node] & LIVE for node in nodes_in(self)):
+            self.graph.refuse("the data is turned into text")
         return repr(self)
 
-    def __pos__(self) -> Any:
+    def __format__(self, specification: str) -> str:
+        return str(self)
+
+    @remembering
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return NUMPY_RULES[np.astype](self, dtype, copy=copy)
+
+    @remembering
+    def reshape(self, *shape: Any, order: Any = "C") -> Any:
+        return self.like(self.objects().reshape(*shape, order=order))
+
+    @remembering
+    def transpose(self, *axes: Any) -> Any:
+        return self.like(self.objects().transpose(*axes))
+
+    def flatten(self, order: Any = "C") -> Any:
+        return np.ravel(self, order).copy()
+
+    def view(self, kind: Any = np.ndarray) -> Any:
+        """Return the same memory. autograd's NumPy casts results to its own array type."""
+        if not (isinstance(kind, type) and issubclass(kind, np.ndarray)):
+            self.graph.refuse("an array's memory is read as another dtype")
         return self
 
-    def copy(self) -> Any:
-        return wrap(self.objects().copy())
+    def tolist(self) -> Any:
+        """Return Python's numbers, which have double precision whatever the dtype was."""
+        if self.dtype.kind in "iu" and self.dtype != INT:
+            self.graph.refuse(f"Python's integers are taken from an array of {self.dtype.name}")
+        return self.astype({"b": BOOL, "f": FLOAT, "c": COMPLEX}.get(self.dtype.kind, INT)).objects().tolist()
 
-    def astype(self, dtype: Any, **_: Any) -> Any:
-        target, own = np.dtype(dtype), self.dtype
-        if target == own:
-            return self.copy()
-        if target.kind in "fc" and np.can_cast(own, target):
-            return self * (1 + 0j if target.kind == "c" else 1.0)  # type: ignore[operator]
-        return self.objects().astype(target)[()]
+    @remembering
+    def item(self, *index: Any) -> Any:
+        return self.like(self.objects().item(*index)).tolist()
 
-    @property
-    def T(self) -> Any:
-        return wrap(self.objects().T)
-
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Any:
-        total = np.sum(self.objects(), axis=axis, keepdims=keepdims)
-        return wrap(total / (self.objects().size // np.size(total)))
-
-    def view(self, kind: type) -> Any:
-        """autograd's NumPy casts results to its own array type."""
-        if not issubclass(kind, np.ndarray):
-            raise Untraceable("memory was reinterpreted")
-        return self
-
-    def conj(self) -> Any:
-        return wrap(np.conjugate(self.objects()))
+    T = property(transpose)
 
 
 class TracedArray(Traced):
-    __slots__ = ("entries",)
+    """`entries` are the traced scalars of this dtype, or Python numbers."""
+
+    __slots__ = ("dtype", "entries")
     __class__ = np.ndarray  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, entries: Array) -> None:
-        self.entries = entries
+    def __init__(self, entries: Array, dtype: Any, graph: Graph) -> None:
+        self.entries, self.dtype, self.graph = entries, dtype, graph
 
     def objects(self) -> Array:
         return self.entries
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return TracedArray, (self.entries,)
+        return TracedArray, (self.entries, self.dtype, self.graph)
 
     shape = property(lambda self: self.entries.shape)
     ndim = property(lambda self: self.entries.ndim)
     size = property(lambda self: self.entries.size)
-    real = property(lambda self: elementwise(operator.attrgetter("real"), self))
-    imag = property(lambda self: elementwise(operator.attrgetter("imag"), self))
-
-    @property
-    def dtype(self) -> Any:
-        return np.result_type(*{entry.__class__ for entry in self.entries.flat})
+    real = property(lambda self: np.real(self))
+    imag = property(lambda self: np.imag(self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         entries = self.entries
-        traced: Any = next((entry for entry in entries.flat if isinstance(entry, Traced)), None)
-        plain = [isinstance(e, float | complex) and not isinstance(e, Traced) for e in entries.flat]
-        if dtype is None and traced is not None and any(plain):
+        plain = [k for k, entry in enumerate(entries.flat) if not isinstance(entry, Traced)]
+        if dtype is not None and np.dtype(dtype).kind != "O":
+            if len(plain) < entries.size:
+                live = any(self.graph.flags[node] & LIVE for node in nodes_in(self))
+                self.graph.refuse(f"the {'weights are' if live else 'data is'} converted to plain numbers")
+            return entries.astype(dtype)
+        if len(plain) == entries.size:
+            return entries.astype(self.dtype)
+        for k in plain if self.dtype.kind in "fc" else ():
             # ``np.sin`` calls each entry's ``sin``, which a plain number lacks.
-            entries = entries.copy()
-            for k in np.flatnonzero(plain):
-                entries.flat[k] = traced.constant(entries.flat[k])
-        return np.array(entries, dtype=dtype, copy=copy)
-
-    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
-        return wrap(array)
+            entries.flat[k] = NUMPY_RULES["constant"](entries.flat[k], self.dtype, self.graph)
+        return entries.copy() if copy else entries
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(wrap, self.entries)
+        return map(self.like, self.entries)
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    @remembering
     def __setitem__(self, index: Any, value: Any) -> None:
-        index = _plain_index(index)
-        for entry in objects_of(self.entries[index]).flat:
-            if isinstance(entry, Traced):
-                entry.graph.updated_in_place = True  # type: ignore[attr-defined]
-        self.entries[index] = objects_of(value)
+        value = NUMPY_RULES["assigned"](value, self.dtype, self.graph)
+        if isinstance(index, Traced) and index.dtype == BOOL and index.shape == self.shape and not value.ndim:
+            index, value = ..., np.where(index, value, self)  # a mask needs no branch for each pattern
+        self.entries[nested(pinned, index)] = value.objects()[()]
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1) -> None:
+        self[...] = np.sort(self, axis)
 
     def __bool__(self) -> bool:
         return bool(self.entries)
 
-    def __matmul__(self, other: Any) -> Any:
-        return wrap(self.entries @ objects_of(other))
+    def __float__(self) -> float:
+        return float(self.item())
 
-    def __rmatmul__(self, other: Any) -> Any:
-        return wrap(objects_of(other) @ self.entries)
+    def __int__(self) -> int:
+        return int(self.item())
 
     def __repr__(self) -> str:
         return repr(self.entries.tolist())
 
 
 def wrap(value: Any) -> Any:
-    """Turn an object array into a traced array, its only entry, or a plain array if nothing is traced."""
-    if type(value) in (list, tuple):
-        return type(value)(map(wrap, value))
+    """Turn an object array of untyped numbers into a traced array, its only entry, or a plain array."""
     if not issubclass(type(value), np.ndarray) or value.dtype != object:
         return value
     value = np.asarray(value)
     if value.ndim == 0:
         return value[()]
-    if any(isinstance(entry, Traced) for entry in value.flat):
-        return TracedArray(value)
-    return np.array(value.tolist()).reshape(value.shape)
+    traced = next((entry for entry in value.flat if isinstance(entry, Traced)), None)
+    if traced is None:
+        return np.array(value.tolist()).reshape(value.shape)
+    is_complex = any(isinstance(entry, complex) for entry in value.flat)
+    return TracedArray(value, COMPLEX if is_complex else FLOAT, traced.graph)
 
 
 def objects_of(value: Any) -> Array:
-    """Return any array-like as an object array of traced and Python numbers."""
-    if isinstance(value, Traced):
-        return value.objects()
-    if library_of(value) != "numpy":
-        value = to_numpy(value, "a constant")
-    return np.asarray(value).astype(object, copy=False)
+    """Return any array-like as an object array of `Real`, `Complex` and Python numbers, without its dtype."""
+    if isinstance(value, Traced) or isinstance(value := adopted(value), Traced):
+        entries = value.objects()
+        if value.dtype == FLOAT or value.dtype == COMPLEX:
+            return entries
+    else:
+        entries = np.asarray(value if library_of(value) == "numpy" else to_numpy(value, "a constant"))
+        if entries.dtype != object:
+            return entries.astype(object)
+    return mapped(_untyped, entries)
 
 
-def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
-    if not all(
-        hasattr(operand, "shape") or isinstance(operand, list | tuple | int | float | complex)
-        for operand in operands
-    ):
-        return NotImplemented
-    if any(issubclass(type(operand), np.ndarray) for operand in operands) and _caller_updates_in_place():
-        for operand in operands:
-            for entry in objects_of(operand).flat:
-                if isinstance(entry, Traced):
-                    entry.graph.lost_update = True  # type: ignore[attr-defined]
-    with np.errstate(all="ignore"):  # derivatives that nobody asked for may be infinite
-        return wrap(np.frompyfunc(function, len(operands), 1)(*map(objects_of, operands)))
+def _untyped(entry: Any) -> Any:
+    if isinstance(entry, Traced):
+        return entry.number
+    return _untyped(entry.item()) if isinstance(entry, np.generic | np.ndarray) else entry
 
 
-def _caller_updates_in_place() -> bool:
-    """Only the caller's instruction tells ``plain += traced`` from ``plain + traced``."""
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__package__") == __package__:
-        if frame.f_code.co_name == "in_place":  # the array that changes is traced
-            return False
-        frame = frame.f_back
-    code, operation = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    return code == dis.opmap["BINARY_OP"] and operation in _IN_PLACE_OPERATIONS
+def mapped(function: Callable[..., Any], *arrays: Array) -> Array:
+    """Apply `function` to the entries of broadcast object arrays. The result is always an array."""
+    together = np.broadcast(*arrays)
+    return np.fromiter((function(*entries) for entries in together), object, together.size).reshape(
+        together.shape
+    )
 
 
-def _unwrap(value: Any) -> Any:
+def nodes_in(value: Traced) -> Iterator[int]:
+    """Yield the nodes of the real and imaginary parts of every traced entry."""
+    for entry in objects_of(value).flat:
+        yield from (part.node for part in (entry.real, entry.imag) if isinstance(part, Traced))
+
+
+def present_values(value: Any, node_values: Any = None) -> Array:
+    """Return the complex numbers that traced entries stand for, now or at other `node_values`."""
+
+    def number(part: Any) -> float:
+        if not isinstance(part, Traced):
+            return part
+        return (part.graph.values if node_values is None else node_values)[part.node]
+
+    entries = objects_of(value)
+    return np.reshape([complex(number(e.real), number(e.imag)) for e in entries.flat], entries.shape)
+
+
+def graph_in(values: Any) -> Any:
+    """Return the graph of the first traced value in nested containers or object arrays, or None."""
+    if isinstance(values, Traced):
+        return values.graph
+    if isinstance(values, np.ndarray):
+        values = values.ravel().tolist() if values.dtype == object else ()
+    elif isinstance(values, dict):
+        values = list(values.values())
+    return next(filter(None, map(graph_in, values)), None) if isinstance(values, list | tuple) else None
+
+
+def nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to whatever lies inside lists, tuples and dicts."""
+    if type(value) is dict:
+        return {key: nested(function, item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_unwrap, value))
-    return value.objects() if isinstance(value, Traced) else value
+        return type(value)(nested(function, item) for item in value)
+    return function(value)
 
 
-def _untorch(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_untorch, value))
-    return to_numpy(value, "a constant") if library_of(value) == "torch" else value
+def pinned(value: Any) -> Any:
+    """Return traced integers or booleans as plain ones. The trace holds for samples that share them."""
+    return value.objects().astype(value.dtype)[()] if isinstance(value, Traced) else value
 
 
-def _plain_index(index: Any) -> Any:
-    if type(index) is tuple:
-        return tuple(map(_plain_index, index))
-    if isinstance(index, Traced):
-        if index.dtype != bool:
-            raise Untraceable("a traced value was used as an index")
-        return index.objects().astype(bool)
-    return index
+def _operator(ufunc: Any, reflected: bool = False) -> Callable[[Traced, Any], Any]:
+    def method(self: Traced, other: Any) -> Any:
+        is_numeric = hasattr(other, "dtype") or isinstance(other, list | tuple | int | float | complex)
+        if (recorder := torch_recorder.get()) is not None and library_of(other) == "torch":
+            self = recorder.tensor_of(self, other)
+            python_operator = getattr(operator, f"__{_OPERATORS[ufunc]}__")
+            return python_operator(other, self) if reflected else python_operator(self, other)
+        if not is_numeric:
+            return NotImplemented
+        return self.__array_ufunc__(ufunc, "__call__", *((other, self) if reflected else (self, other)))
+
+    return method
 
 
-def _define_operator(name: str) -> None:
-    function = getattr(operator, f"__{name}__")
-
-    def in_place(self: TracedArray, other: Any) -> TracedArray:
-        self[...] = function(self, other)
+def _in_place(name: str) -> Callable[[TracedArray, Any], TracedArray]:
+    def method(self: TracedArray, other: Any) -> TracedArray:
+        self[...] = getattr(self, name)(other)
         return self
 
-    setattr(TracedArray, f"__{name}__", lambda *operands: elementwise(function, *operands))
-    if name in ("add", "sub", "mul", "truediv", "pow", "mod"):
-        setattr(TracedArray, f"__r{name}__", lambda self, other: elementwise(function, other, self))
-        setattr(TracedArray, f"__i{name}__", in_place)
+    return method
 
 
-def _define_method(name: str) -> None:
-    def method(self: Traced, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == {"transpose": 2, "min": 1, "max": 1}.get(name):
-            raise Untraceable(f"{name} means one thing in NumPy and another in torch")
-        return wrap(getattr(self.objects(), name)(*_unwrap(args), **kwargs))
-
-    setattr(Traced, name, method)
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 
-for _name in "add sub mul truediv pow mod and or lt le gt ge eq ne neg abs".split():  # noqa: SIM905
-    _define_operator(_name)
-for _name in "reshape flatten ravel squeeze transpose sum prod dot cumsum all any min max".split():  # noqa: SIM905
-    _define_method(_name)
-
-
-def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    if hasattr(condition, "select"):
-        return condition.select(if_true, if_false)
-    return if_true if condition else if_false
-
-
-def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    return elementwise(_select, condition, if_true, if_false)
-
-
-def _clip(value: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    value = value if a_min is None else _where(value <= a_min, a_min, value)
-    return value if a_max is None else _where(value >= a_max, a_max, value)
-
-
-def _clamp(value: Any, min: Any = None, max: Any = None) -> Any:
-    """Unlike autograd's ``clip``, torch's has slope 1 at the bounds."""
-    value = value if min is None else _where(value < min, min, value)
-    return value if max is None else _where(value > max, max, value)
-
-
-def _relu(value: Any, inplace: bool = False) -> Any:
-    if inplace:
-        raise Untraceable("a traced array was changed in place by torch")
-    return _clip(value, 0.0)
-
-
-def _larger(a: Any, b: Any) -> Any:
-    """At a tie, torch gives each operand half of the slope."""
-    return _where(a > b, a, _where(a < b, b, (a + b) / 2))
-
-
-def modulus(squares: Any) -> Any:
-    return squares.modulus() if isinstance(squares, Traced) else squares**0.5  # type: ignore[attr-defined]
-
-
-def _norm(value: Any, ord: None = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is not None and (ord != 2 or value.ndim != 1):
-        raise Untraceable("only the Euclidean norm is traced")
-    squares = np.sum(value.real * value.real + value.imag * value.imag, axis=axis, keepdims=keepdims)
-    norm = elementwise(modulus, squares)
-    for entry in objects_of(norm).flat:
-        if isinstance(entry, Traced):
-            entry.graph.norms.add(entry.node)  # type: ignore[attr-defined]
-    return norm
-
-
-def _allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
-    a, b = wrap(objects_of(a)), wrap(objects_of(b))
-    for entry, far in np.broadcast(objects_of(a), objects_of(abs(a - b) > atol + rtol * abs(b))):
-        if hasattr(entry, "node") and entry.node in entry.graph.norms:
-            entry.graph.norm_tests.add(far.number.node)
-        if far:
-            return False
-    return True
-
-
-def _variance(value: Any) -> Any:
-    return (abs(value - value.mean()) ** 2 if value.dtype.kind == "c" else (value - value.mean()) ** 2).mean()
-
-
-def _filled_like(value: Any, fill: float) -> Any:
-    """The result may later be assigned traced entries, and is of floats."""
-    if value.dtype.kind != "f" or not value.shape:
-        return np.full(value.shape, fill, value.dtype)
-    return TracedArray(np.full(value.shape, float(fill), object))
-
-
-def _real_if_close(value: Any) -> Any:
-    return value if np.any(value.imag) else value.real
-
-
-_NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.shape: operator.attrgetter("shape"),
-    np.ndim: operator.attrgetter("ndim"),
-    np.real: operator.attrgetter("real"),
-    np.imag: operator.attrgetter("imag"),
-    np.iscomplexobj: lambda value: value.dtype.kind == "c",
-    np.result_type: lambda *values: np.result_type(
-        *(v.dtype if isinstance(v, Traced) else v for v in values)
-    ),
-    np.real_if_close: _real_if_close,
-    np.mean: Traced.mean,
-    np.var: _variance,
-    np.std: lambda value: _variance(value) ** 0.5,
-    np.full_like: _filled_like,
-    np.ones_like: lambda value: _filled_like(value, 1),
-    np.zeros_like: lambda value: _filled_like(value, 0),
-    np.empty_like: lambda value: _filled_like(value, 0),
-    np.where: _where,
-    np.clip: _clip,
-    np.linalg.norm: _norm,
-    np.allclose: _allclose,
+_COMPARISONS: dict[Any, str] = {np.less: "lt", np.less_equal: "le", np.greater: "gt", np.greater_equal: "ge"}
+_COMPARISONS |= {np.equal: "eq", np.not_equal: "ne"}
+_ARITHMETIC: dict[Any, str] = {
+    np.add: "add",
+    np.subtract: "sub",
+    np.multiply: "mul",
+    np.divide: "truediv",
+    np.power: "pow",
 }
+_ARITHMETIC |= {np.floor_divide: "floordiv", np.remainder: "mod", np.matmul: "matmul"}
+_ARITHMETIC |= {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
+_ARITHMETIC |= {np.left_shift: "lshift", np.right_shift: "rshift"}
+_OPERATORS: dict[Any, str] = _COMPARISONS | _ARITHMETIC
 
-_TORCH_KEYWORDS = {
-    "dim": "axis",
-    "keepdim": "keepdims",
-    "min": "min",
-    "max": "max",
-    "p": "p",
-    "inplace": "inplace",
-}
-_TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in "sin cos tan tanh exp log sqrt abs square asin acos atan atan2 arcsin arccos arctan "  # noqa: SIM905
-        "arctan2 floor ceil real imag sum mean stack concatenate dot where".split()
-    },
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "matmul")},
-    "div": operator.truediv,
-    "cat": np.concatenate,
-    "clamp": _clamp,
-    "clip": _clamp,
-    "maximum": _larger,
-    "minimum": lambda a, b: -_larger(-a, -b),
-    "sign": lambda value: _where(value > 0, 1.0, _where(value < 0, -1.0, 0.0)),
-    "linalg_norm": _norm,
-    "relu": _relu,
-    "norm": lambda value, p="fro", **axes: _norm(value, None if p == "fro" else p, **axes),
-    "linear": lambda value, weight, bias=None: value @ weight.T + (0.0 if bias is None else bias),
-    "sigmoid": lambda value: (np.tanh(value / 2) + 1) / 2,
-}
+for _ufunc, _name in _OPERATORS.items():
+    setattr(Traced, f"__{_name}__", _operator(_ufunc))
+    if _ufunc in _ARITHMETIC:
+        setattr(Traced, f"__r{_name}__", _operator(_ufunc, reflected=True))
+        setattr(TracedArray, f"__i{_name}__", _in_place(f"__{_name}__"))
+for _name, _ufunc in {"neg": np.negative, "pos": np.positive, "abs": np.abs, "invert": np.invert}.items():
+    setattr(Traced, f"__{_name}__", _method(_ufunc))
+for _name in (
+    *("all", "any", "argmax", "argmin", "argsort", "clip", "conj", "conjugate", "cumprod", "cumsum"),
+    *("diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "squeeze"),
+    *("std", "sum", "swapaxes", "take", "trace", "var"),
+):
+    setattr(Traced, _name, _method(getattr(np, _name)))

@@ -9,8 +9,9 @@ import pennylane as qp
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.gates import Gate, pauli_rotation, peek
+from pennylane_qntk.circuits.gates import Gate, pauli_rotation
 from pennylane_qntk.circuits.graph import Graph
+from pennylane_qntk.circuits.parameters import peek
 
 
 def pauli_components(matrix: Any, wires: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -37,10 +38,10 @@ def as_rotations(gate: Gate, graph: Graph) -> list[Gate]:
     """
     (matrix,), wires = gate.parameters, gate.op.wires
     present = peek(matrix)
-    if not is_unitary(peek(matrix, graph.replay(graph.nudged(1e-7, graph.first_variable))), 1e-9):
+    if not is_unitary(peek(matrix, graph.replay([graph.nudged(1e-7, graph.first_variable)])[0]), 1e-9):
         raise Refused(
-            f"The trained matrix on wires {list(wires)} does not stay unitary when the weights move. "
-            "Build it from angles, or use qp.SpecialUnitary."
+            f"The trained matrix on wires {list(wires)} does not stay unitary when the weights or the "
+            "inputs that need a gradient move. Build it from angles, or use qp.SpecialUnitary."
         )
     graph.pin_leaves(graph.leaves)
     components = pauli_components((1j * present.conj().T) @ matrix, wires)

@@ -1,7 +1,7 @@
 """Picks the engine for a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.program import Program
@@ -69,6 +69,11 @@ def choose(source: Source, session: Session) -> Choice:
     )
 
 
+def give_up(reason: str) -> NoReturn:
+    """A `Choice.fallback` for a caller that has its own way on."""
+    raise Unsupported(reason)
+
+
 def on_device(
     source: Source, reason: str, session: Session, execute: Execute | None = None, order: int = 0
 ) -> Choice:
@@ -116,7 +121,8 @@ def _on_qiskit(
         from pennylane_qntk.engines.qiskit.runtime import RuntimeSampler
 
         reason = "qiskit.remote takes one parametrised circuit for all samples and shifts"
-        return by_sampler("qiskit", reason, RuntimeSampler(source, session), session, fallback)
+        choice = by_sampler("qiskit", reason, RuntimeSampler(source, session), session, fallback)
+        return choice._replace(target=choice.target._replace(always_samples=True))
     if family not in ("qiskit.aer", "qntk.noisy"):
         return None
     from pennylane_qntk.engines.qiskit import aer

@@ -1,4 +1,4 @@
-"""A circuit as a model: outputs and derivatives for any batch, from as few traces as its branches allow."""
+"""A circuit as a model: outputs and derivatives for any batch."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -8,26 +8,18 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data
-from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.program import Signature
-from pennylane_qntk.circuits.reader import Reader
-from pennylane_qntk.circuits.source import Source, alone_in_pennylane
+from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.engines.base import NotFinite, Request
 from pennylane_qntk.engines.choice import Choice
 from pennylane_qntk.engines.distribution import run_on_executor
-from pennylane_qntk.engines.evaluation import Evaluator, Job
+from pennylane_qntk.engines.evaluation import Job
 from pennylane_qntk.engines.memory import require
+from pennylane_qntk.engines.readings import ALL, Group, Readings
 from pennylane_qntk.engines.sampling.copies import copies_for, separate_noise
 from pennylane_qntk.engines.seam import ShotNoise, from_two_runs
 from pennylane_qntk.engines.session import Ledger, shared_run
 from pennylane_qntk.engines.workers import Progress
-
-# Samples are matched to branches this many at a time, so that a branch per sample costs linear time.
-_BLOCK = 1024
-_KEPT_BRANCHES = 1024
-_ALL = slice(None)
-
-Group = tuple[Evaluator, slice | Array]
 
 
 class NotFiniteError(ValueError):
@@ -50,16 +42,22 @@ class CircuitModel:
         progress: bool | None,
         data_varies: bool = False,
     ) -> None:
-        self.source, self.call, self.choice, self.data_varies = source, call, choice, data_varies
+        self.source, self.call, self.data_varies = source, call, data_varies
         self.max_memory, self.progress = max_memory, progress
-        self.method = 0
-        self._has_shots = False
-        self._branches: list[Evaluator] = []
-        self._signature: Signature | None = None
+        self.readings = Readings(source, choice, data_varies)
+
+    @property
+    def choice(self) -> Choice:
+        return self.readings.choice
+
+    @property
+    def redraws(self) -> bool:
+        """Whether the circuit is random, so that only the results of one evaluation belong together."""
+        return self.readings.redraws
 
     @property
     def is_exact(self) -> bool:
-        return not self.source.shots and not self._has_shots
+        return not self.source.shots and not self.readings.has_shots
 
     @property
     def measurement_runs(self) -> int:
@@ -74,7 +72,7 @@ class CircuitModel:
 
     def signature(self, data: Data, weights: Array) -> Signature:
         """Describe one sample's output."""
-        return self._signature or self._read(data, 0, np.atleast_2d(weights), 1, 0)[0].program.signature
+        return self.readings.signature or self.readings.first_signature(self.call, data, weights)
 
     def outputs(self, data: Data, weights: Array) -> Array:
         """Return ``z``, shape ``(M,)``."""
@@ -135,23 +133,7 @@ class CircuitModel:
 
     def groups(self, data: Data, weights: Array, order: int) -> Iterator[Group]:
         """Split the samples by the program that holds for them."""
-        if self._branches and not len(self._branches[0].program.guard_nodes):
-            yield self._branches[0], _ALL
-            return
-        method, weights = 0, np.atleast_2d(weights)
-        for start in range(0, len(data.rows), _BLOCK):
-            left = np.arange(start, min(start + _BLOCK, len(data.rows)))
-            known = iter(list(self._branches))
-            while len(left):
-                evaluator = next(known, None)
-                fresh = evaluator is None
-                if evaluator is None:
-                    evaluator, method = self._read(data, int(left[0]), weights, order, method)
-                holds = evaluator.holds_for(data.rows[left], weights[left] if len(weights) > 1 else weights)
-                holds[0] |= fresh
-                if holds.any():
-                    yield evaluator, left[holds]
-                left = left[~holds]
+        return self.readings.groups(self.call, data, weights, order)
 
     def _variables(self, data: Data, weights: Array) -> int:
         return weights.shape[-1] + self.data_varies * data.rows.shape[1]
@@ -161,35 +143,8 @@ class CircuitModel:
         return (
             self.signature(data, weights).width > self._variables(data, weights)
             and not self.choice.uses_shifts
+            and not self.redraws
         )
-
-    def _read(
-        self, data: Data, sample: int, weights: Array, order: int, method: int
-    ) -> tuple[Evaluator, int]:
-        while True:
-            try:
-                reader = Reader(self.source, self.call, self.choice.target, self.data_varies)
-                program, method = reader.read(
-                    data, data.rows[sample], weights[sample % len(weights)], order, method
-                )
-                with alone_in_pennylane():
-                    evaluator = self.choice.evaluator(program)
-                break
-            except Unsupported as error:
-                if self.choice.fallback is None:
-                    raise ValueError(f"The circuit cannot be differentiated: {error}.") from error
-                self.choice = self.choice.fallback(str(error))
-        self.method = max(self.method, method)
-        self._has_shots |= not evaluator.engine.is_exact
-        self._signature = self._signature or program.signature
-        if program.signature != self._signature:
-            raise ValueError(
-                f"The circuit returns shape {program.signature.shape} for {data.name}[{sample}], but "
-                f"{self._signature.shape} for another sample. Return the same measurements for all."
-            )
-        if not program.pins_weights and len(self._branches) < _KEPT_BRANCHES:
-            self._branches.append(evaluator)
-        return evaluator, method
 
     def _evaluate(
         self,
@@ -243,7 +198,7 @@ class CircuitModel:
         with Progress(count * samples, self.progress) as progress:
             groups = self.groups(data, weights, gradients + (directions is not None))
             for evaluator, chosen in _at_most(groups, max(1, self.max_memory // 4 // max(sample_bytes, 1))):
-                part = job if chosen is _ALL else job.part(_ALL, chosen)
+                part = job if chosen is ALL else job.part(ALL, chosen)
                 try:
                     if self.choice.session.options.executor is None:
                         evaluator.run(part, self.max_memory - size, progress)
@@ -253,7 +208,7 @@ class CircuitModel:
                         )
                 except NotFinite as error:
                     raise _not_finite(data, int(np.arange(samples)[chosen][error.args[0]])) from None
-                for whole, own in zip(results, part.results, strict=True) if chosen is not _ALL else ():
+                for whole, own in zip(results, part.results, strict=True) if chosen is not ALL else ():
                     if own is not None:
                         whole[:, chosen] = own
         return results

@@ -28,7 +28,7 @@ class Options:
             ``"device"`` always runs on the device.
         jit: Read the circuit once for each shape of arguments, not at every call. As with ``jax.jit``, a
             later change to a global or a closure is then not seen.
-        max_memory: The most bytes to use. By default, half of the machine's memory.
+        max_memory: The most bytes to use. By default, half of the machine's or the container's memory.
         executor: A ``concurrent.futures`` executor or a Dask client, to spread the samples over.
         mitigation: ``"readout"`` calibrates the measured qubits once a run, and undoes their readout errors.
         seed: An integer that reproduces the shots of a run, or a NumPy generator to draw them from.

@@ -1,6 +1,5 @@
 """From a QNode and the arguments of a call to a model."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +15,7 @@ from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
 from pennylane_qntk.engines.settings import SettingsKey
+from pennylane_qntk.forks import fork_safe_lock
 
 Reading = TypeVar("Reading")
 
@@ -26,14 +26,14 @@ class JitCache(Generic[Reading]):
     def __init__(self, qnode: Any, is_on: bool) -> None:
         self._is_on, self._settings = is_on, SettingsKey(qnode)
         self._readings: LRUCache[Hashable, Reading] = LRUCache(16)
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def get(self, call: Call, variant: Hashable, read: Callable[[], Reading]) -> Reading:
         """Return the result of `read`, from an earlier call like this one with the same `variant` if any."""
         if not self._is_on:
             return read()
         try:
-            constants = fingerprint(call.slots, trust_hash=True)
+            constants = fingerprint(call.slots, opens_objects=True)
         except Opaque:  # a constant that could change unnoticed
             return read()
         key = call.data.shape, call.data.type, variant, constants, self._settings()

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from pennylane_qntk.arrays import device_for_doubles
+
 
 class _Refusal(torch.autograd.Function):
     """Zero, with a backward pass that raises. Autograd enters it only if that gradient is asked for."""
@@ -12,7 +14,7 @@ class _Refusal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: str, tensor: Any) -> Any:
         ctx.message = message
-        return torch.zeros((), dtype=torch.float64, device=tensor.device)
+        return torch.zeros((), dtype=torch.float64, device=device_for_doubles(tensor.device))
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:

@@ -107,7 +107,7 @@ def run_all(
     This thread is one of them, unless it is the main one and the tasks `are_long`: Python answers Ctrl-C
     only there, and only between kernels.
     """
-    waiting = list(reversed(tasks))
+    works, waiting = [work], list(reversed(tasks))
     finished: list[int] = []
     halt = np.zeros(1, np.uint8)
 
@@ -122,7 +122,7 @@ def run_all(
                     task = waiting.pop()
                 except IndexError:
                     return
-                finished.append(work(task))
+                finished.append(works[0](task))
                 after_each()
         finally:
             waiting.clear()  # an error stops the other threads too
@@ -152,3 +152,4 @@ def run_all(
         halt[0] = 1
         raise
     report()
+    works.clear()  # a cancelled helper stays in the pool's queue, and would keep the tasks' arrays alive

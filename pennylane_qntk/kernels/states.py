@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pennylane as qp
@@ -13,7 +13,7 @@ from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
 from pennylane_qntk.circuits.whole_state import DensityMP, VectorMP
 from pennylane_qntk.engines.base import Request
-from pennylane_qntk.engines.choice import Choice
+from pennylane_qntk.engines.choice import Choice, give_up
 from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.compiled.engine import TARGET
 from pennylane_qntk.engines.memory import require
@@ -113,7 +113,7 @@ class States:
         build = functools.partial(self._build, self.register)
         source = Source(build, qp.CompilePipeline(), _any_wires(), qp.measurements.Shots(None), {})
         target = self._choice.target if self.register.is_mixed else TARGET
-        choice = self._choice._replace(target=target, fallback=_give_up)
+        choice = self._choice._replace(target=target, fallback=give_up)
         return CircuitModel(source, self._map.call, choice, self._limit, choice.session.options.progress)
 
     def _build(self, register: Register, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
@@ -155,7 +155,3 @@ class States:
 @functools.cache
 def _any_wires() -> Any:
     return qp.devices.DefaultQubit(seed=0)
-
-
-def _give_up(reason: str) -> NoReturn:
-    raise Unsupported(reason)

@@ -57,8 +57,9 @@ class Vectorised:
             _, pull = vjp(lambda w: self._gradients(w, sample, cotangent[None])[1][0], weights)
             return vmap(pull)(directions)[0]
 
-        each_output = vmap(along, (None, 0, None), 1)
-        return vmap(each_output, (0, 0, 1), 1)(samples, cotangents, directions)
+        # Not out_dims=, which fails for a result that does not depend on the batch, as in a linear module.
+        each_output = vmap(along, (None, 0, None))
+        return vmap(each_output, (0, 0, 1))(samples, cotangents, directions).permute(2, 0, 1, 3)
 
     def _gradients(self, weights: Any, sample: Any, cotangents: Any) -> tuple[Any, Any]:
         outputs, pull = vjp(lambda w: self._function(w, sample), weights)

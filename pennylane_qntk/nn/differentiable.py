@@ -6,25 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from pennylane_qntk.arrays import Array, to_numpy
+from pennylane_qntk.arrays import Array, device_for_doubles, to_numpy
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.engines.seam import Model
-from pennylane_qntk.nn.precision import working_device
+from pennylane_qntk.engines.torch_refusal import refusing
 
 _ONCE = "The Jacobian and the kernel can be differentiated once only. Do not differentiate their gradient."
-
-
-class _Refusal(torch.autograd.Function):
-    """Zero, with a backward pass that raises. Autograd enters it only if that gradient is asked for."""
-
-    @staticmethod
-    def forward(ctx: Any, message: str, tensor: Any) -> Any:
-        ctx.message = message
-        return torch.zeros((), dtype=torch.float64, device=working_device(tensor.device))
-
-    @staticmethod
-    def backward(ctx: Any, _: Any) -> Any:
-        raise NotImplementedError(ctx.message)
 
 
 class _Jacobian(torch.autograd.Function):
@@ -58,16 +45,8 @@ def linked_jacobian(model: Model, data: Data, weights: Array, originals: Sequenc
         value if isinstance(value, torch.Tensor) else torch.tensor(to_numpy(value, "weights").copy())
         for value in originals
     ]
-    link = torch.cat([piece.to(working_device(device)).double().reshape(-1) for piece in pieces])
+    link = torch.cat([piece.to(device_for_doubles(device)).double().reshape(-1) for piece in pieces])
     return _Jacobian.apply(link, model, data, weights)
-
-
-def refusing(value: Any, tensors: Sequence[Any], message: str) -> Any:
-    """Return `value`, such that asking for its gradient to one of `tensors` raises instead of giving zero."""
-    for tensor in tensors:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            value = value + _Refusal.apply(message, tensor).to(value.device)
-    return value
 
 
 def kernel(left: Any, right: Any, is_complex: bool) -> Any:

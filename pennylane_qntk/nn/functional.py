@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +11,10 @@ from pennylane.qnn import TorchLayer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from pennylane_qntk.arrays import finite_array
+from pennylane_qntk.arrays import device_for_doubles, finite_array
 from pennylane_qntk.engines.seam import Block
-from pennylane_qntk.nn.precision import Widening, wider, working_copy, working_device
+from pennylane_qntk.forks import fork_safe_lock
+from pennylane_qntk.nn.precision import Widening, wider, working_copy
 
 # Attributes to set for a while, by the name of the submodule.
 Overrides = dict[str, dict[str, Any]]
@@ -22,7 +22,7 @@ Overrides = dict[str, dict[str, Any]]
 _TABLES = ("_parameters", "_buffers")
 
 # The module is borrowed while a function runs.
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class Functional:
@@ -55,7 +55,7 @@ class Functional:
         self.weights = np.concatenate(
             [finite_array(block.original, block.names[0]) for block in self.blocks], axis=None
         )
-        self.device = working_device(self.blocks[0].original.device)
+        self.device = device_for_doubles(self.blocks[0].original.device)
         self.is_widened = True
         self._slots = [
             (part, table, name, id(tensor))

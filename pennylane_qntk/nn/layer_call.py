@@ -23,6 +23,7 @@ class LayerCall:
     def __init__(self, circuit: LayerCircuit, inputs: Tensor, shapes: dict[str, torch.Size]) -> None:
         self._circuit, self._shapes, self._sample_shape = circuit, shapes, inputs.shape[-1:]
         self._type = ArrayType("torch", str(inputs.dtype).removeprefix("torch."))
+        self._samples = inputs.shape[:-1].numel()
         self.features = self._sample_shape.numel() * (1 + inputs.is_complex())
         self._records, self._inputs_vary = torch.is_grad_enabled(), False
         self._model: CircuitModel | None = None
@@ -64,8 +65,9 @@ class LayerCall:
         shared = len(weights) == 1 or weights.stride(0) == 0
         flat = to_numpy(weights[0] if shared else weights, "weights")
         if self._model is None or (with_inputs and not self._model.data_varies):
-            first = flat if shared else flat[0]
-            self._model, self.form = self._circuit.read(data, first, self._shapes, with_inputs)
+            # Further rows are the batches of `torch.vmap`, which the circuit never sees together.
+            batch, first = data._replace(rows=data.rows[: self._samples]), flat if shared else flat[0]
+            self._model, self.form = self._circuit.read(batch, first, self._shapes, with_inputs, weights)
         if not shared:
             finite_array(flat, "weights")
         return self._model, data._replace(shape=self.form.shape), flat

@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from pennylane_qntk.arrays import Array, converter_like, one_of, to_numpy, whole_number
+from pennylane_qntk.arrays import Array, converter_like, copied, one_of, to_numpy, whole_number
 from pennylane_qntk.blas import inner_products, quiet_blas
+from pennylane_qntk.circuits.arguments import read_data, require_same_index
 from pennylane_qntk.engines.circuit_model import NotFiniteError
 from pennylane_qntk.engines.memory import TooLarge, require
 from pennylane_qntk.engines.options import Options
@@ -82,7 +83,11 @@ class KernelMonitor:
         self._every, self._loss, self._log = whole_number(every, "every"), loss, log
         options.setdefault("progress", False)
         self._models = ModuleModels(model, Options(**options))
-        self._x, self._y = to_numpy(x, "x").copy(), None if y is None else to_numpy(y, "y").copy()
+        self._x, self._y = (
+            copied(x.detach() if torch.is_tensor(x) else to_numpy(x, "x")),
+            None if y is None else to_numpy(y, "y").copy(),
+        )
+        require_same_index(read_data(x, "x"), y)
 
         start, call = self._models([self._x], {}, evaluation=True)
         signature = start.signature(call.data, call.weights)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pennylane_qntk.arrays import device_for_doubles
+
 _WIDER = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
@@ -26,16 +28,11 @@ def wider(dtype: torch.dtype) -> torch.dtype:
     return _WIDER.get(dtype, dtype)
 
 
-def working_device(device: torch.device) -> torch.device:
-    """Return the device on which to compute for tensors on `device`. Apple's GPUs have no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
-
-
 def working_copy(value: Any, widen: bool) -> Any:
-    """Return a copy of a tensor on its `working_device`, and anything else as it is."""
+    """Return a copy of a tensor on its `device_for_doubles`, and anything else as it is."""
     if not isinstance(value, torch.Tensor):
         return value
-    value = value.to(working_device(value.device), copy=True)
+    value = value.to(device_for_doubles(value.device), copy=True)
     return value.to(wider(value.dtype)) if widen else value
 
 

@@ -4,14 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pennylane as qp
 import torch
 from torch import Tensor
 
+from pennylane_qntk.arrays import to_numpy
+from pennylane_qntk.circuits.arguments import read_data
 from pennylane_qntk.engines.options import Options
+from pennylane_qntk.nn.drawn_circuit import DrawnCircuit
 from pennylane_qntk.nn.functions import Outputs
 from pennylane_qntk.nn.layer_call import LayerCall
-from pennylane_qntk.nn.layer_circuit import IDLE_WEIGHT, LayerCircuit
+from pennylane_qntk.nn.layer_circuit import IDLE_WEIGHT, LayerCircuit, RandomCircuit
 from pennylane_qntk.nn.portable import PortableQNode
 
 _DEFAULT_OPTIONS = Options()
@@ -115,6 +119,20 @@ def quantum_forward(layer: Any, inputs: Tensor, options: Options | None = None) 
     weights = {name: _current(layer, name) for name in layer.qnode_weights}
     circuit = _circuit_of(layer, tuple(weights), options)
     result_type = _result_type(inputs, weights)
+    if not inputs.shape[:-1].numel():
+        return _no_outputs(circuit, inputs, weights, result_type)
+    if circuit.drawn is None:
+        generator_state = torch.get_rng_state() if circuit.is_unread else None
+        try:
+            return _outputs(circuit, inputs, weights, result_type)
+        except RandomCircuit as error:
+            circuit.drawn = DrawnCircuit(circuit, error.takes_batches)
+        if generator_state is not None:  # so that a seed gives the draws that it gives in TorchLayer
+            torch.set_rng_state(generator_state)
+    return circuit.drawn(inputs, weights, lambda fixed, rows: _outputs(fixed, rows, {}, result_type))
+
+
+def _outputs(circuit: LayerCircuit, inputs: Tensor, weights: dict[str, Tensor], result_type: Any) -> Tensor:
     weights = weights or {IDLE_WEIGHT: torch.zeros((), dtype=result_type, device=inputs.device)}
     # Nothing is rounded on its way in: the wider of the two precisions carries both.
     precision = functools.reduce(torch.promote_types, (w.dtype for w in weights.values()), result_type)
@@ -131,6 +149,25 @@ def quantum_forward(layer: Any, inputs: Tensor, options: Options | None = None) 
     else:
         outputs = outputs.to(result_type)
     return outputs.reshape((*batch, *call.form.result_shape(call.signature.shape)))
+
+
+def _no_outputs(
+    circuit: LayerCircuit, inputs: Tensor, weights: dict[str, Tensor], result_type: Any
+) -> Tensor:
+    """Return the result for an empty batch. Its shape comes from reading the circuit, which is not run."""
+    given = weights or {IDLE_WEIGHT: torch.zeros(())}
+    sample = inputs.new_zeros(1, inputs.shape[-1])
+    sample[:, 0] = 1  # which is a state and a bit string too
+    data = read_data(sample, circuit.input_name)
+    flat = np.concatenate([to_numpy(weight, name) for name, weight in given.items()], axis=None)
+    model, form = circuit.read(data, flat, {name: weight.shape for name, weight in given.items()}, False)
+    signature = model.signature(data, flat)
+    link: Any = sum(
+        tensor.real.sum().to(inputs.device, result_type) for tensor in (inputs, *weights.values())
+    )
+    return (link * (1j if signature.is_complex else 1)).expand(
+        *inputs.shape[:-1], *form.result_shape(signature.shape)
+    )
 
 
 def _current(layer: Any, name: str) -> Tensor:

@@ -12,10 +12,10 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.extend import defvjp_argnum, primitive
 
-from pennylane_qntk.arrays import Array
+from pennylane_qntk.arrays import Array, device_for_doubles
 from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.circuits.errors import Unsupported
-from pennylane_qntk.circuits.gates import peek
+from pennylane_qntk.circuits.parameters import peek
 from pennylane_qntk.engines.circuit_model import CircuitModel
 
 _THIRD_ORDER = 'qntk.qubit has derivatives up to the second. For this one, use diff_method="backprop".'
@@ -146,7 +146,7 @@ class _Torch(Bridge):
         return self.library.from_numpy(array)
 
     def outputs(self, rows: Rows, weights: Any) -> Any:
-        return self._operation.apply(rows, "outputs", weights.double())
+        return self._operation.apply(rows, "outputs", weights.to(device_for_doubles(weights.device)).double())
 
 
 class _Jax(Bridge):

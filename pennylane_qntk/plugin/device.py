@@ -9,11 +9,14 @@ import pennylane as qp
 from pennylane.devices import DefaultQubit, ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 
-from pennylane_qntk.circuits.gates import varies
+from pennylane_qntk.circuits.parameters import varies
+from pennylane_qntk.fallbacks import fall_back, user_line
 from pennylane_qntk.plugin.derivatives import Linearised
-from pennylane_qntk.plugin.execution import holds_sparse, run_compiled
+from pennylane_qntk.plugin.execution import Declined, holds_sparse, run_compiled
 
 _ENGINE_METHODS = ("best", "adjoint", "device")
+# Gates times amplitudes: about a tenth of a second on ``default.qubit``.
+_MUCH_WORK = 1 << 24
 
 # Without its tracking, which would count these tapes twice.
 _simulate = inspect.unwrap(DefaultQubit.execute)
@@ -103,20 +106,29 @@ class QntkQubit(DefaultQubit):
         return [Linearised(tape, lambda bound: self._run([bound], config, False)[0]) for tape in tapes]
 
     def _run(self, tapes: Sequence[Any], config: Any, preprocessed: bool) -> tuple[Any, ...]:
-        results = [None] * len(tapes)
-        if self._debugger is None:  # snapshots need PennyLane's state
+        results = [Declined("snapshots need PennyLane's state")] * len(tapes)
+        if self._debugger is None:
             results = run_compiled(tapes, self.wires, _uses_engine(config))
-        refused = [tape for tape, result in zip(tapes, results, strict=True) if result is None]
+        refused = [tape for tape, result in zip(tapes, results, strict=True) if type(result) is Declined]
         if not refused:
             return tuple(results)
         if preprocessed:
             if _uses_engine(config):
                 _refuse_lost_derivatives(refused)
+            _report(refused, next(result for result in results if type(result) is Declined))
             others = iter(_simulate(self, refused, config))
         else:
             simpler, combine = super().preprocess_transforms(config)(refused)
             others = iter(combine(self._run(simpler, config, preprocessed=True)))
-        return tuple(next(others) if result is None else result for result in results)
+        return tuple(next(others) if type(result) is Declined else result for result in results)
+
+
+def _report(tapes: Sequence[Any], declined: Declined) -> None:
+    """Record that ``default.qubit`` takes over, and warn if the engine would have saved much time."""
+    fallback = fall_back("run by default.qubit", declined.reason, user_line())
+    work = sum(len(tape.operations) * (tape.batch_size or 1) * 2 ** len(tape.wires) for tape in tapes)
+    if work >= _MUCH_WORK and not any(tape.shots for tape in tapes):
+        fallback.warn("That makes the call much slower.")
 
 
 def _refuse_lost_derivatives(tapes: Sequence[Any]) -> None:

@@ -1,8 +1,6 @@
 """Runs tapes on the compiled engine, those of one structure in one call."""
 
-import contextlib
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -16,13 +14,16 @@ from scipy import sparse
 
 from pennylane_qntk.arrays import NUMPY_DOUBLE, Array
 from pennylane_qntk.circuits.arguments import Call, Data, Leaf
-from pennylane_qntk.circuits.errors import Unsupported
+from pennylane_qntk.circuits.errors import Refused, Unsupported
+from pennylane_qntk.circuits.fingerprint import Opaque
+from pennylane_qntk.circuits.randomness import has_random_template
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.choice import choose
+from pennylane_qntk.engines.choice import choose, give_up
 from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.memory import default_limit
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
+from pennylane_qntk.forks import fork_safe_lock
 from pennylane_qntk.plugin.bridges import Bridge, Rows, bridge_for
 from pennylane_qntk.plugin.outline import FIXED, TRAINED, Outline, rebuild
 
@@ -36,23 +37,52 @@ class _Compiled(NamedTuple):
     is_complex: bool
 
 
-def run_compiled(tapes: Sequence[Any], wires: Any, differentiate: bool) -> list[Any]:
-    """Return each tape's result, or None where the engine does not take it.
+class Declined(NamedTuple):
+    """Why the engine did not run a tape."""
 
-    Any failure counts as a refusal: if the tape is at fault, PennyLane's own code then says why.
+    reason: str
+
+
+def run_compiled(tapes: Sequence[Any], wires: Any, differentiate: bool) -> list[Any]:
+    """Return each tape's result, or `Declined` where the engine does not take it.
+
+    Any error declines the tape: if the tape is at fault, PennyLane's own code then says why.
     """
     groups: dict[Hashable, dict[int, Outline]] = defaultdict(dict)
-    for index, tape in enumerate(tapes):
-        if not tape.shots and tape.measurements and all(map(_is_taken, tape.measurements)):
-            with contextlib.suppress(Exception):
-                outline = Outline(tape)
-                if differentiate or not any(outline.sizes[TRAINED:]):
-                    groups[outline.key, frozenset(outline.libraries)][index] = outline
     results: dict[int, Any] = {}
+    for index, tape in enumerate(tapes):
+        try:
+            outline = _outline(tape, differentiate)
+            groups[outline.key, frozenset(outline.libraries)][index] = outline
+        except Exception as error:
+            results[index] = _declined(error)
     for group in groups.values():
-        with contextlib.suppress(Exception):
+        try:
             results.update(zip(group, _run(list(group.values()), wires), strict=True))
-    return [results.get(index) for index in range(len(tapes))]
+        except Exception as error:
+            results.update(dict.fromkeys(group, _declined(error)))
+    return [results[index] for index in range(len(tapes))]
+
+
+def _declined(error: Exception) -> Declined:
+    if isinstance(error, Opaque):
+        return Declined("it holds an operator or an object of your own")
+    return Declined(
+        str(error)
+        if isinstance(error, Unsupported | Refused)
+        else f"{type(error).__name__} was raised: {error}"
+    )
+
+
+def _outline(tape: Any, differentiate: bool) -> Outline:
+    if tape.shots:
+        raise Unsupported("it has shots")
+    if not (tape.measurements and all(map(_is_taken, tape.measurements))):
+        raise Unsupported("the simulator does not take its measurements")
+    outline = Outline(tape)
+    if not differentiate and any(outline.sizes[TRAINED:]):
+        raise Unsupported("its diff_method backpropagates through PennyLane's own simulator")
+    return outline
 
 
 def _is_taken(measurement: Any) -> bool:
@@ -73,8 +103,8 @@ def _run(outlines: list[Outline], wires: Any) -> list[Any]:
         else np.zeros((len(fixed), 1))
     )
     compiled = _compile(outlines[0], wires, data, (bridge if trains else plain).peek(weights))
-    if compiled is None:
-        raise Unsupported("the engine refused this structure")
+    if isinstance(compiled, Declined):
+        raise Unsupported(compiled.reason)
     rows = Rows(compiled.model, data)
     outputs = bridge.outputs(rows, weights) if trains else bridge.native(rows.outputs(weights))
     if compiled.is_complex:
@@ -109,16 +139,20 @@ def _split(outputs: Any, measurements: Sequence[Any], compiled: _Compiled) -> An
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@cached(LRUCache(64), key=lambda outline, wires, *_: (outline.key, wires), lock=threading.Lock())
-def _compile(outline: Outline, wires: Any, data: Data, weights: Array) -> _Compiled | None:
-    """Return the model of a structure, or None. Either is remembered, unless the numbers are at fault."""
+@cached(LRUCache(64), key=lambda outline, wires, *_: (outline.key, wires), lock=fork_safe_lock())
+def _compile(outline: Outline, wires: Any, data: Data, weights: Array) -> _Compiled | Declined:
+    """Return the model of a structure, or why it has none. Both are kept, unless the numbers are at fault."""
     if not (np.isfinite(data.rows).all() and np.isfinite(weights).all()):
         raise Unsupported("a parameter is not finite")
     tape, tree, sizes = outline.tape, outline.tree, outline.sizes
     shapes = [m.shape(None, len(wires or tape.wires)) for m in tape.measurements]
     entries = sum(map(math.prod, shapes))
-    if max(entries, sum(sizes)) > _MOST_NUMBERS or not all(map(_is_observable, tape.measurements)):
-        return None
+    if max(entries, sum(sizes)) > _MOST_NUMBERS:
+        return Declined(f"it has more than {_MOST_NUMBERS} parameters or outputs")
+    if not all(map(_is_observable, tape.measurements)):
+        return Declined("an observable may not be Hermitian")
+    if any(map(has_random_template, tape.operations)):
+        return Declined("a template is drawn at random")
 
     def build(fixed: Any, trained: Any) -> tuple[Any, bool]:
         pools = (fixed, fixed[sizes[FIXED] :], trained, trained[sizes[TRAINED] :])
@@ -130,16 +164,18 @@ def _compile(outline: Outline, wires: Any, data: Data, weights: Array) -> _Compi
     source = Source(build, qp.CompilePipeline(), qp.devices.DefaultQubit(wires, seed=0), tape.shots, {})
     call = Call({"fixed": None, "trained": Leaf(0, weights.shape[1:])}, 2, None)
     call.data_name = "fixed"
-    model = CircuitModel(source, call, choose(source, Session(Options())), default_limit(), False)
+    choice = choose(source, Session(Options()))._replace(fallback=give_up)
+    model = CircuitModel(source, call, choice, default_limit(), False)
     try:
         signature = model.signature(data, weights)
-    except Exception:
-        return None
+    except Exception as error:
+        return _declined(error)
     # The slower ways of reading a circuit go sample by sample, and lose to PennyLane's broadcasting.
-    is_fast = model.choice.name == "compiled" and model.method == 0
-    return (
-        _Compiled(model, shapes, signature.is_complex) if is_fast and signature.shape == (entries,) else None
-    )
+    if model.readings.fallbacks:
+        return Declined(model.readings.fallbacks[0].reason)
+    if signature.shape != (entries,):
+        return Declined("the simulator gives its results another shape")
+    return _Compiled(model, shapes, signature.is_complex)
 
 
 def _is_observable(measurement: Any) -> bool:

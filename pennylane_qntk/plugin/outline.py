@@ -12,7 +12,7 @@ from scipy import sparse
 from pennylane_qntk.arrays import to_numpy
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.fingerprint import fingerprint
-from pennylane_qntk.circuits.gates import varies
+from pennylane_qntk.circuits.parameters import varies
 
 # Parameters are pooled by whether they have derivatives, and whether they are broadcast.
 FIXED, FIXED_BATCH, TRAINED, TRAINED_BATCH = range(4)
@@ -68,6 +68,8 @@ class Outline:
             return type(value)([self._visit(item, gate, batched) for item in value])
         if isinstance(value, Operator):
             return self._node(value, gate is not None)
+        if isinstance(value, qp.measurements.MeasurementProcess):
+            raise Unsupported("it takes a snapshot")
         if gate is None and sparse.issparse(value):
             rows = value.tocsr(copy=True)
             return SparseRows((rows.data, rows.indices, rows.indptr), rows.shape)

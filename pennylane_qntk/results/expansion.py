@@ -73,7 +73,7 @@ class Expansion:
             library = importlib.import_module("jax.numpy") if "jax" in libraries else anp
             flat = library.concatenate([library.ravel(library.array(piece)) for piece in pieces])
             return flat - self._start, terms
-        torch, device = sys.modules["torch"], device_for_doubles(pieces[libraries.index("torch")])
+        torch, device = sys.modules["torch"], device_for_doubles(pieces[libraries.index("torch")].device)
 
         def tensor(value: Any) -> Any:
             if isinstance(value, torch.Tensor):

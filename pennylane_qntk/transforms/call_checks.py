@@ -1,18 +1,14 @@
 """Refuses the calls of a QNode whose fault shows only in the tape of one sample."""
 
-import traceback
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import copied, require_concrete
+from pennylane_qntk.arrays import copied
 from pennylane_qntk.circuits.arguments import Binder, Call, Leaf, leaves_of
 from pennylane_qntk.engines.seam import Model
-
-_TRACING_MODULES = ("autograd.tracer", "jax.")
 
 
 class CallChecks:
@@ -20,22 +16,11 @@ class CallChecks:
 
     def __init__(self, function: Any, binder: Binder) -> None:
         self._function, self._trains_by_default = function, binder.argnums is None
-        self._checked_models: weakref.WeakSet[Model] = weakref.WeakSet()
         self._checked_lengths: set[Hashable] = set()
 
     def __call__(self, model: Model, call: Call) -> None:
-        if model not in self._checked_models:
-            self._refuse_traced_constants(call)
-            self._checked_models.add(model)
         if len(call.slots) > 2:
             self._refuse_second_batch(model, call)
-
-    def _refuse_traced_constants(self, call: Call) -> None:
-        """Refuse a closure or a global that autograd or JAX is tracing, whose derivative would be dropped."""
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if any(module.startswith(_TRACING_MODULES) for module in callers):
-            for parameter in self._tape_of_first_sample(call).get_parameters(trainable_only=False):
-                require_concrete(parameter, "A value that the circuit uses")
 
     def _refuse_second_batch(self, model: Model, call: Call) -> None:
         """Refuse a second batch of samples, which would be taken for weights or for a constant.

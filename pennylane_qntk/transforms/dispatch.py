@@ -51,7 +51,8 @@ def apply(model: Any, compute: Computation, keywords: Sequence[str], options: di
         bound_model, call = models(args, kwargs)
         if "y" in call_options:
             require_same_index(call.data, call_options["y"])
-        with one_run(bound_model):
+        with one_run(bound_model) as ledger:
+            ledger.call = ledger.call or (compute, call_options, args, kwargs)
             if check_call is not None:
                 check_call(bound_model, call)
             return compute(Problem(bound_model, call, (args, kwargs)), **call_options)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pennylane_qntk.arrays import Array, library_of, one_of, whole_number
+from pennylane_qntk.circuits.arguments import require_same_index
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.results.ensemble_forecast import EnsembleForecast
 from pennylane_qntk.results.losses import squared_loss
@@ -116,7 +117,7 @@ class Ensemble:
 
         if self._init is not None:
             raise ValueError("preactivations follows the layers' own distributions. Leave init= out.")
-        inputs = self._data.rows.reshape(-1, *self._data.shape)
+        inputs = np.stack([self._data.sample(row) for row in self._data.rows])
         return preactivations_of(Initializations(self._source, inputs, self.draws, self._seed))
 
     def outputs(self) -> JointMoments:
@@ -179,6 +180,7 @@ class Ensemble:
         problem, rows = self._problem, self.n_outputs
         rate, loss = one_rate(learning_rate, "An ensemble"), squared_loss(loss, "An ensemble")
         descent = Descent(learning_rate=rate, n_outputs=rows, loss=loss, flow=flow)
+        require_same_index(self._data, y)
         targets = self._layout.targets(y)
         if not problem.model.is_exact:
             raise ValueError(

@@ -33,6 +33,7 @@ class Plan:
         shots: The shots of all those runs together, or 0 if they are exact.
         jobs: The batches sent to the device, or 0 on the compiled engine.
         memory: The bytes needed for the Jacobian and for working space.
+        fallbacks: For each faster path that was not taken, the reason and the line of your code.
     """
 
     engine: str
@@ -45,6 +46,7 @@ class Plan:
     shots: int
     jobs: int
     memory: int
+    fallbacks: tuple[str, ...] = ()
     _one_shot_error: Callable[[], float] | None = field(default=None, compare=False)
 
     def shots_for(self, precision: float) -> int:
@@ -66,7 +68,8 @@ class Plan:
             **{name: f"{getattr(self, name):,}" for name in ("qubits", "circuits", "shots", "jobs")},
             "memory": readable(self.memory),
         }
-        return "\n".join(["Plan", *(f"  {name:<9}{text}" for name, text in lines.items())])
+        rows = [*lines.items(), *(("fallback", text) for text in self.fallbacks)]
+        return "\n".join(["Plan", *(f"  {name:<9}{text}" for name, text in rows)])
 
 
 class _Work(NamedTuple):
@@ -90,21 +93,24 @@ def _plan(problem: Problem, x2: Any = None) -> Plan:
     else:
         works = [work for data in batches for work in _layer_work(model, data)]
         memory += max(model.working_bytes(data) for data in batches)
+    fallbacks = [] if isinstance(model, CircuitModel) else list(model.fallbacks)
     if not works:
-        return Plan("torch", "the module has no quantum layers", "none", 0, shape, 0, 0, 0, 0, memory)
+        reason = "the module has no quantum layers"
+        return Plan("torch", reason, "none", 0, shape, 0, 0, 0, 0, memory, tuple(map(str, fallbacks)))
 
     parts = [
         (work, evaluator, evaluator.cost(work.request, len(work.data.rows)), len(work.data.rows[chosen]))
         for work in works
         for evaluator, chosen in work.model.groups(work.data, work.weights, 1)
     ]
+    fallbacks += [fallback for work in works for fallback in work.model.readings.fallbacks]
     choice = max((work.model.choice for work in works), key=lambda choice: choice.name != "compiled")
     working = max(cost.memory for _, _, cost, _ in parts)
     threads = max(1, min(CORES, model.max_memory // working)) if not choice.uses_shifts else 1
     return Plan(
         engine=choice.name,
         reason=choice.reason,
-        tracing=METHODS[max(work.model.method for work in works)],
+        tracing=METHODS[max(work.model.readings.method for work in works)],
         traces=len({evaluator for _, evaluator, _, _ in parts}),
         shape=shape,
         qubits=max(cost.qubits for _, _, cost, _ in parts),
@@ -117,6 +123,7 @@ def _plan(problem: Problem, x2: Any = None) -> Plan:
             for work, evaluator, _, samples in parts
         ),
         memory=memory + threads * working,
+        fallbacks=tuple(dict.fromkeys(map(str, fallbacks))),
         _one_shot_error=functools.partial(error_of_one_shot, model, problem.data, problem.weights)
         if isinstance(model, CircuitModel)
         else None,

@@ -17,6 +17,7 @@ from pennylane_qntk.transforms.groups import Rates
 from pennylane_qntk.transforms.rescaled import RescaledModel
 
 _CURVATURE_BYTES = 1 << 26
+_SINGLE_PRECISION = 1e-5
 
 
 class Problem:
@@ -41,6 +42,11 @@ class Problem:
     @property
     def uses_shifts(self) -> bool:
         return isinstance(self._source, CircuitModel) and self._source.choice.uses_shifts
+
+    @property
+    def redraws(self) -> bool:
+        """Whether the model is random, so that only the results of one evaluation belong together."""
+        return isinstance(self._source, CircuitModel) and self._source.redraws
 
     def blocks(self) -> list[Block]:
         """Return the arrays that make up `weights`. Those of a QNode bear the name of their argument."""
@@ -82,7 +88,8 @@ class Problem:
 
     def linked_jacobian(self, data: Data, given: Any = None) -> Any:
         """Return the Jacobian in torch's graph. `given` is `data` as passed, if it is not the call's own."""
-        from pennylane_qntk.nn.differentiable import linked_jacobian, refusing
+        from pennylane_qntk.engines.torch_refusal import refusing
+        from pennylane_qntk.nn.differentiable import linked_jacobian
 
         originals = self._call.originals
         if self._given is None:
@@ -102,12 +109,29 @@ class Problem:
         )
 
     def other_data(self, value: Any, name: str) -> Data:
-        return read_data(value, name, like=self.data)
+        data = read_data(value, name, like=self.data)
+        if self.engine == "torch":  # before anything takes a part of it
+            self._source.probe(data)
+        return data
 
     def join(self, first: Data, second: Data) -> Data:
         """Return one batch with the samples of both."""
-        first, second = promoted(first, second)
+        for given, common in zip((first, second), joined := promoted(first, second), strict=True):
+            if given.type.dtype != common.type.dtype and not self._treats_alike(given, common):
+                raise ValueError(
+                    f"{first.name} has dtype {first.type.dtype} and {second.name} has {second.type.dtype}, "
+                    "and the model may treat those differently. Give both the same dtype."
+                )
+        first, second = joined
         return first._replace(rows=np.concatenate([first.rows, second.rows]), row_index=None)
+
+    def _treats_alike(self, one: Data, other: Data) -> bool:
+        """Whether the same samples in two dtypes are known to give the same outputs."""
+        self.layout(one)  # reading the circuit shows whether it has shots
+        if not self.model.is_exact:
+            return False
+        outputs, others = (self.model.outputs(data, self.weights) for data in (one, other))
+        return bool(abs(outputs - others).max() <= _SINGLE_PRECISION * abs(outputs).max())
 
     def layout(self, data: Data) -> Layout:
         signature = self.model.signature(self.data, self.weights)

@@ -139,7 +139,7 @@ def train(
         status = run.descend(steps, stride)
         if status == "interrupted":
             problem.keep_job_records()
-        if status == "finished" and problem.model.is_exact and _oscillates(run.totals, run.reversals):
+        if status == "finished" and run.is_repeatable and _oscillates(run.totals, run.reversals):
             message = (
                 f"The loss still bounces up and down at the end. Lower learning_rate={rate} to converge."
             )
@@ -154,8 +154,12 @@ def train(
 
 
 def _jacobian_is_free(problem: Problem) -> bool:
-    """With one output a sample, or on a device, the Jacobian costs no more than the gradient."""
-    return problem.layout(problem.data).rows == len(problem.data.rows) or problem.uses_shifts
+    """With one output a sample, or on a device, the Jacobian costs no more than the gradient.
+
+    A random circuit needs it in any case, so that outputs and gradient come from one draw.
+    """
+    has_one_output = problem.layout(problem.data).rows == len(problem.data.rows)
+    return has_one_output or problem.uses_shifts or problem.redraws
 
 
 class _Run:
@@ -164,6 +168,7 @@ class _Run:
         self._show, self._weights = problem.model.progress, problem.weights
         self._objective, self._rule, self._scales = objective, rule, problem.scales
         self._jacobian_is_free = _jacobian_is_free(problem)
+        self.is_repeatable = problem.model.is_exact and not problem.redraws
         self.losses: list[float] = []
         self.records: list[Record] = []
         # Descent lowers the measured loss plus the penalty of weight decay.
@@ -171,7 +176,7 @@ class _Run:
         self.reversals: list[bool] | None = [] if rule.momentum.any() else None
 
     def descend(self, steps: int, stride: int) -> str:
-        watch, latest, status = _Watch(self._model.is_exact and self.reversals is None), None, "finished"
+        watch, latest, status = _Watch(self.is_repeatable and self.reversals is None), None, "finished"
         rule, is_plain = self._rule, self._rule.is_plain
         weights, update, velocity = self._weights, self._weights * 0, rule.velocity
         try:

@@ -35,7 +35,9 @@ def layer_of(case, kind, **options):
 
 def _check_transforms(case, model, call, data, second, columns, options):
     """`call(transformed, batch, **keywords)` passes the arguments. `columns` orders the weights' names."""
-    wanted, wanted_second = expected(case.circuit, case.data), expected(case.circuit, case.second, True)
+    in_pennylane = isinstance(data, qp.numpy.tensor)
+    wanted = expected(case.circuit, case.data, False, in_pennylane)
+    wanted_second = expected(case.circuit, case.second, True, in_pennylane)
     rows, second_rows = wanted.jacobian(columns), wanted_second.jacobian(columns)
 
     jacobian = pq.jacobian(model, **options)

@@ -198,10 +198,13 @@ class Expected(NamedTuple):
 
 
 @functools.cache
-def expected(circuit, dtype, second=False):
+def expected(circuit, dtype, second=False, in_pennylane=False):
     qnode = Case(circuit).qnode()
     # Each sample is passed as a constant, which keeps its dtype.
-    oracles = [Oracle(qnode, {"inputs": x, **WEIGHTS}, None, list(WEIGHTS)) for x in batch(dtype, second)]
+    samples = batch(dtype, second)
+    if in_pennylane and dtype == "float32":  # its single numbers have double precision, whatever the dtype
+        samples = samples.astype(float)
+    oracles = [Oracle(qnode, {"inputs": x, **WEIGHTS}, None, list(WEIGHTS)) for x in samples]
     ends = np.cumsum([weight.size for weight in WEIGHTS.values()])
     blocks = np.split(np.concatenate([oracle.jacobian for oracle in oracles]), ends[:-1], axis=1)
     return Expected(np.array([oracle.outputs for oracle in oracles]), dict(zip(WEIGHTS, blocks, strict=True)))

@@ -36,6 +36,7 @@ def test_transforms_of_a_qnode(case, engine, jit):
 
 @pytest.mark.parametrize("row", range(len(CASES)), ids=lambda row: str(CASES[row]))
 @pytest.mark.parametrize(("turn", "library"), [(0, "autograd"), (1, "torch"), (2, "jax")])
+@pytest.mark.falls_back("decided by rounding")
 def test_transforms_of_a_qnode_in_other_libraries(row, turn, library):
     engine, jit = list(itertools.product(["auto", "device"], [False, True]))[(row + turn) % 4]
     entry_points.transforms_of_a_qnode(CASES[row], library, engine=engine, jit=jit)
@@ -46,6 +47,7 @@ def test_transforms_of_a_qnode_in_other_libraries(row, turn, library):
 )
 @both_engines
 @with_and_without_jit
+@pytest.mark.falls_back("in its own precision")
 def test_transforms_of_a_stock_layer(case, engine, jit):
     entry_points.transforms_of_a_layer(case, qp.qnn.TorchLayer, engine=engine, jit=jit)
 
@@ -53,6 +55,7 @@ def test_transforms_of_a_stock_layer(case, engine, jit):
 @every_case
 @both_engines
 @with_and_without_jit
+@pytest.mark.falls_back("in its own precision")
 def test_transforms_of_a_quantum_layer(case, engine, jit):
     entry_points.transforms_of_a_layer(case, pq.nn.QuantumLayer, engine=engine, jit=jit)
 
@@ -66,7 +69,9 @@ def test_the_layer_itself(case, engine, jit):
 
 @every_case
 @pytest.mark.parametrize(("library", "jit"), [("autograd", False), ("torch", False), ("jax", True)])
-def test_the_device(case, library, jit):
+def test_the_device(case, library, jit, request):
+    if case.circuit.__name__ == "symbolic_operators":
+        request.applymarker(pytest.mark.falls_back("run by default.qubit"))
     entry_points.the_device(case, library, jit)
 
 

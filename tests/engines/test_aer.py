@@ -201,6 +201,7 @@ def embedded(x, weights, embedding=qp.AmplitudeEmbedding):
 STATES = np.vstack([np.arange(1.0, 9), np.eye(8)[3], [1, 0, 0, 0, 0, 0, 0, 1]])
 
 
+@pytest.mark.falls_back("transpiled anew")
 def test_data_dependent_states_are_bound_for_each_point():
     qnode = qp.QNode(embedded, aer(with_readout(noise.NoiseModel())))
     assert pq.plan(qnode)(STATES, W).engine == "qiskit"
@@ -211,6 +212,7 @@ def test_data_dependent_states_are_bound_for_each_point():
 
 
 @pytest.mark.parametrize("embedding", [qp.AmplitudeEmbedding, qp.StatePrep])
+@pytest.mark.falls_back("transpiled anew")
 def test_data_dependent_states_get_the_plugins_noise(embedding):
     device = aer(asymmetric_model(), optimization_level=0, seed_simulator=1)
     qnode = qp.QNode(lambda x, weights: embedded(x, weights, embedding), device)
@@ -218,6 +220,7 @@ def test_data_dependent_states_get_the_plugins_noise(embedding):
     np.testing.assert_allclose(pq.jacobian(qnode)(STATES[:1], W), plain, rtol=0, atol=0.012)
 
 
+@pytest.mark.falls_back("transpiled anew")
 def test_data_dependent_states_are_routed_and_mitigated():
     device = copy.copy(bogota())
     device.noise_model = with_readout(noise.NoiseModel())
@@ -342,6 +345,7 @@ def test_data_dependent_unitaries_are_bound_for_each_point():
     np.testing.assert_allclose(found.ravel(), -np.sin(X[0] + W[0]), rtol=0, atol=1e-10)
 
 
+@pytest.mark.falls_back("Aer's method")
 def test_circuits_simulated_shot_by_shot_have_seeds_far_apart(mocker):
     """Aer seeds a run's circuits 2113 apart and their shots 1 apart, so each needs a run of its own."""
     run = mocker.spy(AerSimulator, "run")
@@ -366,6 +370,7 @@ def test_quantum_layer_has_the_noisy_values_and_gradients():
 @pytest.mark.parametrize(
     ("options", "engine"), [({}, "auto"), ({}, "device"), ({"method": "matrix_product_state"}, "auto")]
 )
+@pytest.mark.falls_back("Aer's method")
 def test_shots_are_seeded_and_independent(options, engine):
     def circuit(x, weights):
         qp.RX(x[0] + weights[0], 0)
@@ -391,6 +396,7 @@ def test_statevector_method_gives_probabilities_and_not_a_trajectory():
         np.testing.assert_allclose(pq.jacobian(qnode, engine=engine)(X, W), expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.falls_back("Aer's method")
 def test_wide_circuits_go_to_aer():
     def circuit(weights):
         qp.RX(weights[0], 0)
@@ -407,6 +413,7 @@ def test_wide_circuits_go_to_aer():
     assert pq.jacobian(qp.set_shots(qnode, 1000), seed=0)(W[:1]) == pytest.approx(-np.sin(W[0]) / 2, abs=0.08)
 
 
+@pytest.mark.falls_back("adds relaxation")
 def test_scheduled_delays_relax_on_aer():
     def circuit(weights):
         qp.RX(weights[0], 0)

@@ -72,6 +72,7 @@ def test_every_gate_acts_on_a_density_matrix_as_on_a_state(seed):
     assert_close(found, Oracle(case.qnode, case.arguments).jacobian)
 
 
+@pytest.mark.falls_back("channel depends on the data", "is trained")
 def test_a_strength_from_the_data_is_compiled_and_a_trained_one_runs_on_the_device():
     for strength, engine in ((lambda x, w: x[0] / 2, "compiled"), (lambda x, w: w[2], "device")):
 

@@ -42,6 +42,23 @@ def test_another_call_leaves_an_unfinished_run_alone(service, other_steps):
     np.testing.assert_array_equal(resumed, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("transform", "keywords"),
+    [
+        (functools.partial(pq.train, learning_rate=0.2, steps=2), {"y": X}),
+        (functools.partial(pq.train, learning_rate=0.1, steps=2), {"y": -X}),
+        (functools.partial(pq.train, learning_rate=0.1, steps=2, loss="mean"), {"y": X}),
+    ],
+)
+def test_a_call_of_the_same_cost_leaves_an_unfinished_run_alone(service, transform, keywords):
+    def run(**options):
+        return pq.train(remote(), learning_rate=0.1, steps=2, **options)(X, WEIGHTS, y=X)
+
+    fail(service, run, 2)
+    assert spent(service, lambda: transform(remote())(X, WEIGHTS, **keywords))[1] == 3
+    assert spent(service, lambda: run(progress=False, max_executions=10**6))[1] == 1 and not records()
+
+
 def test_another_call_leaves_the_transpiled_circuits_of_an_unfinished_run(service):
     backend = service.hosting(FakeBogotaV2())
     jacobian = pq.jacobian(remote(backend), **SPLIT)

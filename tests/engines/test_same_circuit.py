@@ -109,6 +109,7 @@ def test_a_mid_circuit_measurement():
     assert_same_circuit(circuit)
 
 
+@pytest.mark.falls_back("transpiled anew")
 def test_states_that_are_transpiled_for_each_sample():
     @qp.qnode(bogota(1))
     def circuit(x, w):

@@ -310,6 +310,7 @@ def test_habit_is_right_and_traced(line, data_library, weight_library, dtype):
 
 
 @pytest.mark.parametrize(("line", "data_library", "weight_library", "dtype"), cases(ANSWERED))
+@pytest.mark.falls_back("read as")
 def test_habit_is_right(line, data_library, weight_library, dtype):
     verdict = judge(script_of(line, data_library, weight_library, dtype))
     assert verdict.outcome == "right", verdict.detail

@@ -19,6 +19,7 @@ def script_of(body):
 
 
 @pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.falls_back("read as", "read again")
 def test_no_program_is_wrong_and_most_are_answered(first):
     reports = {"right": [], "refused": [], "crashed": [], "WRONG": []}
     for seed in range(first, first + 100):

@@ -139,6 +139,7 @@ def test_jit_keeps_the_meaning_of_a_seed(engine):
 
 @ENGINES
 @pytest.mark.parametrize("dtype", [np.uint8, bool, np.float32, complex])
+@pytest.mark.falls_back("data is converted", "integers are taken")
 def test_each_batch_keeps_its_dtype(engine, dtype):
     def scaled(x):
         plain = np.array(x.tolist(), complex).real  # concrete numbers, whatever the tracer could follow

@@ -111,6 +111,7 @@ def test_equals_qiskit_machine_learning():
     + [(gates, "default.mixed") for gates in [entangled, *MIXED]]
     + [(entangled, "lightning.qubit")],
 )
+@pytest.mark.falls_back("QubitDensityMatrix", "channel depends on the data", "data is converted")
 def test_equals_density_matrices(gates, device, p):
     kernel = pq.fidelity_kernel(qnode(gates, device), depolarizing=p)
     for found, right in (kernel(X), X), (kernel(X, X2), X2):
@@ -121,6 +122,7 @@ def test_equals_density_matrices(gates, device, p):
 
 
 @pytest.mark.parametrize("device", ["default.qubit", "default.mixed"])
+@pytest.mark.falls_back("not unitary")
 def test_what_the_compiled_simulator_refuses_runs_on_the_device(device):
     kernel = pq.fidelity_kernel(qnode(single_precision, device))
     assert (kernel.plan(X).engine, kernel.plan(X).circuits) == ("device", len(X))
@@ -242,6 +244,7 @@ def test_many_samples_need_little_more_than_states_and_result():
     ("gates", "method"),
     [(gates, method) for gates in PURE for method in METHODS] + [(damped, "swap"), (damped, "ancilla_free")],
 )
+@pytest.mark.falls_back("data is converted")
 def test_exact_circuits_equal_density_matrices(gates, method):
     circuit = qnode(gates, "default.mixed" if gates is damped else "default.qubit")
     kernel = pq.fidelity_kernel(circuit, method=method, engine="device")

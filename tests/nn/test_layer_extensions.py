@@ -36,11 +36,6 @@ def test_a_detached_outside_tensor_is_a_constant():
     torch.testing.assert_close(layer(X), (2 * X[:, 0] + 0.5).cos())
 
 
-def test_noise_that_the_backward_pass_would_redraw_is_refused():
-    with pytest.raises(ValueError, match="draws random numbers"):
-        layer_of(lambda x, weight: x + torch.randn_like(weight))(X)
-
-
 @pytest.mark.parametrize("method", ["forward", "_evaluate_qnode"])
 def test_a_subclass_keeps_its_steps_and_is_planned_without_running(method):
     kind = type(

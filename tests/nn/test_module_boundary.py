@@ -227,6 +227,7 @@ DECISIONS = {
 
 @pytest.mark.parametrize("step", [*DECISIONS.values(), lambda x: x @ SINGLE], ids=[*DECISIONS, "closure"])
 @pytest.mark.parametrize("zero_weights", [False, True])
+@pytest.mark.falls_back("in its own precision")
 def test_single_precision_decides_as_it_does_in_the_forward_pass(step, zero_weights):
     module = after(step)
     if zero_weights:
@@ -236,6 +237,7 @@ def test_single_precision_decides_as_it_does_in_the_forward_pass(step, zero_weig
 
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.falls_back("in its own precision")
 def test_a_layer_decides_in_the_users_precision(kind, name):
     reference = layer(qp.qnn.TorchLayer, DECISIONS[name])
     outputs, jacobian, fallbacks = our_run(layer(kind, DECISIONS[name]), GRID)
@@ -244,6 +246,7 @@ def test_a_layer_decides_in_the_users_precision(kind, name):
     torch.testing.assert_close(jacobian, own_jacobian(reference, GRID), atol=1e-5, rtol=0)
 
 
+@pytest.mark.falls_back("in its own precision")
 def test_second_derivatives_in_the_modules_own_precision():
     module = nn.Sequential(*after(DECISIONS["threshold"]), nn.Tanh())
     reference = nn.Sequential(*after(lambda x: x), nn.Tanh()).double()
@@ -297,6 +300,7 @@ def rotation(inputs, w):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.falls_back("gives the circuit shots")
 def test_shots_from_a_transform_leave_no_bias(kind):
     qnode = with_shots(qp.QNode(rotation, qp.device("default.qubit", seed=0)))
     with torch.no_grad():
@@ -327,6 +331,7 @@ def test_an_option_that_equals_its_default_overrides_the_layers():
     torch.testing.assert_close(jacobian(GRID).detach(), expected)
 
 
+@pytest.mark.falls_back("data-dependent control flow")
 def test_a_loop_is_recorded_and_warns_once_for_many_samples():
     def step(x):
         return torch.stack([row if row[0] > 0.45 else -row for row in x])
@@ -363,6 +368,7 @@ def test_a_width_scan_refuses_an_activation_that_mixes():
         pq.width_scan(build, [2, 3], draws=50)(GRID)
 
 
+@pytest.mark.falls_back("in its own precision")
 def test_a_width_scan_decides_in_the_users_precision():
     def scan(step, x):
         def build(width):

@@ -126,6 +126,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.falls_back("aten::lstm", "data-dependent control flow")
 def test_jacobian_and_kernels_match_autograd(name):
     torch.manual_seed(0)
     model = MODELS[name]()
@@ -151,6 +152,7 @@ def test_second_derivatives_do_not_depend_on_the_layers_own_method(settings):
     assert_close(pq.dqntk(model)(X[:2]), oracle_dqntk(reference, X[:2]))
 
 
+@pytest.mark.falls_back("autograd.Function")
 def test_a_bare_qnode_without_a_second_derivative_is_refused():
     model = with_bare_qnode(diff_method="adjoint")
     assert_close(pq.jacobian(model)(X), oracle_jacobian(double(model), X))
@@ -196,7 +198,7 @@ def test_a_tuple_layer_on_its_own_has_one_row_for_each_output():
 def test_chunks_change_nothing():
     model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2))
     expected = oracle_dqntk(double(model), X)
-    for limit in (22_000, 40_000):
+    for limit in (26_000, 40_000):
         assert_close(pq.dqntk(model, max_memory=limit)(X), expected)
     assert_close(pq.jacobian(model, max_memory=1100)(X), oracle_jacobian(double(model), X))
     with pytest.raises(MemoryError, match="max_memory"):

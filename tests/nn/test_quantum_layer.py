@@ -424,7 +424,7 @@ def test_a_trainable_tensor_outside_the_arguments_is_refused():
     [
         (np.ones((3, 2)), TypeError, "must be a tensor"),
         (torch.ones(3, 1), ValueError, "number of features"),
-        (torch.ones(0, 2), ValueError, "empty"),
+        (torch.ones(2, 0), ValueError, "empty"),
         (torch.tensor([[0, 1], [torch.nan, 1]]), ValueError, r"inputs\[1, 0\] is nan"),
     ],
 )

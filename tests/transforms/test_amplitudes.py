@@ -130,6 +130,7 @@ def test_every_gate_keeps_its_phase(name, engine):
         *("SpecialUnitary", "evolve_non_commuting_terms"),
     ],
 )
+@pytest.mark.falls_back("a matrix depends on the data")
 def test_composite_gates_and_templates_keep_their_phase(name, engine):
     case = template_case(name)
     assert_close(case.bind(pq.jacobian, engine=engine)(), case.oracle.jacobian)

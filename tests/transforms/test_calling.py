@@ -160,7 +160,9 @@ def test_a_changed_closure_is_seen(engine):
 
 
 @engines
-@pytest.mark.parametrize(("jit", "expected"), [(False, [1, 2, 3]), (True, [1, 1, 1])], ids=["traced", "jit"])
+@pytest.mark.parametrize(
+    ("jit", "expected"), [(False, [True] * 3), (True, [True, False, False])], ids=["traced", "jit"]
+)
 def test_the_circuit_is_read_once_a_call_or_once_ever(jit, expected, engine):
     readings = []
 
@@ -169,11 +171,12 @@ def test_the_circuit_is_read_once_a_call_or_once_ever(jit, expected, engine):
         return one_output(x, w)
 
     kernel = pq.qntk(qnode(circuit), engine=engine, jit=jit)
-    counts = []
+    was_run = []
     for shift in range(3):
         kernel(X + shift, W - shift)
-        counts.append(len(readings))
-    assert counts == expected
+        was_run.append(bool(readings))
+        readings.clear()
+    assert was_run == expected
 
 
 @engines

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pennylane_qntk as pq
-from tests.cases import CASES, REFUSED, RIGHT_OR_REFUSED
+from tests.cases import CASES, REFUSED, RIGHT_OR_REFUSED, case_fallbacks
 from tests.oracle import assert_close
 from tests.random_circuits import random_case
 from tests.transforms.models import engines, jit_or_not, refused
@@ -21,11 +21,13 @@ def jacobian_of(case, engine, jit):
 @jit_or_not
 @engines
 @pytest.mark.parametrize("name", CASES)
+@case_fallbacks
 def test_jacobian_matches_the_oracle(name, engine, jit):
     assert_close(jacobian_of(CASES[name], engine, jit), CASES[name].oracle.jacobian)
 
 
 @pytest.mark.parametrize("name", CASES)
+@case_fallbacks
 def test_forecast_starts_at_the_circuit_s_outputs(name):
     case = CASES[name]
     outputs = case.oracle.outputs
@@ -51,6 +53,7 @@ def test_random_circuits_match_the_oracle(seed, engine, jit):
 @jit_or_not
 @engines
 @pytest.mark.parametrize("name", RIGHT_OR_REFUSED)
+@pytest.mark.falls_back("differences per sample")
 def test_weights_hidden_from_autodiff_never_get_a_zero_derivative(name, engine, jit):
     case = RIGHT_OR_REFUSED[name]
     try:
@@ -73,10 +76,11 @@ READ_PER_SAMPLE = {
     "data_channel",
     *("data_as_index", "data_as_depth", "data_unitary", "data_Hermitian", "user_gate_with_matrix"),
     *("BasisEmbedding", "StatePrep_after_a_gate", "MottonenStatePreparation", "trainable_diagonal"),
-    *("jax_functions", "torch_methods", "merge_rotations_at_zero", "compile_at_zero"),
+    *("math_on_data", "merge_rotations_at_zero", "compile_at_zero"),
 }
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in READ_PER_SAMPLE])
+@case_fallbacks
 def test_ordinary_circuits_never_fall_back_to_a_slow_reading(name):
     assert CASES[name].bind(pq.plan)().tracing == "traced"

@@ -130,6 +130,7 @@ def test_a_subclass_of_a_simulator_is_not_replaced_by_the_ideal_one():
 
 
 @engines
+@pytest.mark.falls_back("BitFlip")
 def test_a_channel_on_a_noiseless_device_is_not_dropped(engine):
     with pytest.raises((ValueError, TypeError, qp.exceptions.DeviceError), match="BitFlip"):
         pq.qntk(qnode(lambda x, w: (qp.BitFlip(0.2, 0), one_output(x, w))[1]), engine=engine)(X, W)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pennylane_qntk as pq
-from tests.cases import CASES, RIGHT_OR_REFUSED
+from tests.cases import CASES, RIGHT_OR_REFUSED, case_fallbacks
 from tests.oracle import assert_close, oracle_of
 from tests.random_circuits import random_case
 from tests.transforms.models import (
@@ -59,6 +59,7 @@ def with_test_rows(function, samples):
 
 @engines
 @pytest.mark.parametrize("name", CASES)
+@case_fallbacks
 def test_dqntk_matches_the_oracle(name, engine):
     case = CASES[name]
     assert_close(case.bind(pq.dqntk, engine=engine)(), meta_kernel_of(case.oracle), SECOND_ORDER)
@@ -81,6 +82,7 @@ def test_random_circuits_match_the_oracle(seed, engine):
         *("trainable_unitary", "user_gate_with_matrix", "merge_rotations_at_zero"),
     ],
 )
+@case_fallbacks
 def test_a_stored_trace_holds_no_earlier_value(name, engine):
     case = CASES[name]
     dqntk = case.bind(pq.dqntk, engine=engine, jit=True)
@@ -90,6 +92,7 @@ def test_a_stored_trace_holds_no_earlier_value(name, engine):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", RIGHT_OR_REFUSED)
+@pytest.mark.falls_back("differences per sample")
 def test_weights_hidden_from_autodiff_never_get_a_wrong_curvature(name):
     case = RIGHT_OR_REFUSED[name]
     try:

@@ -84,6 +84,7 @@ def differences(circuit, weights):
 @engines
 @pytest.mark.parametrize("scale", [1, 0])
 @pytest.mark.parametrize("name", CIRCUITS)
+@pytest.mark.falls_back("treats specially", "other parameters than its trace", "turned into text")
 def test_jacobian_matches_differences_of_the_qnode(name, scale, engine):
     function, may_refuse = CIRCUITS[name]
     circuit = qp.QNode(function, qp.device("default.qubit"))
@@ -109,8 +110,12 @@ def test_jacobian_matches_differences_of_the_qnode(name, scale, engine):
 def test_torch_calls_keep_their_torch_meaning(angles):
     circuit = qp.QNode(with_angles(lambda x, w: [*angles(x, w), 0.3]), qp.device("default.qubit"))
     data, weights = torch.tensor(X), torch.tensor([0.4, 0.9, 0.1, 1.3], dtype=torch.double)
-    expected = [torch.autograd.functional.jacobian(lambda w, x=x: circuit(x, w), weights) for x in data]
-    assert_close(pq.jacobian(circuit)(data, weights), torch.stack(expected))
+    assert_close(pq.jacobian(circuit)(data, weights), by_torch(circuit, data, weights))
+
+
+def by_torch(circuit, data, weights):
+    rows = [torch.autograd.functional.jacobian(lambda w, x=x: circuit(x.clone(), w), weights) for x in data]
+    return torch.stack(rows)
 
 
 def through_another_name(x, w):
@@ -129,15 +134,16 @@ def through_a_view(x, w):
 @engines
 @pytest.mark.parametrize("angles", [through_another_name, through_a_view])
 @pytest.mark.parametrize("scale", [0, 1])
-def test_an_update_that_only_torch_shares_is_refused(angles, scale, engine):
+def test_an_update_is_shared_in_torch_and_not_in_numpy(angles, scale, engine):
     circuit = qp.QNode(with_angles(angles), qp.device("default.qubit"))
-    with pytest.raises(ValueError, match="in place"):
-        pq.jacobian(circuit, engine=engine)(torch.tensor(X[1:]), torch.tensor(scale * W))
+    arguments = torch.tensor(X[1:]), torch.tensor(scale * W)
+    assert_close(pq.jacobian(circuit, engine=engine)(*arguments), by_torch(circuit, *arguments))
     assert_close(pq.jacobian(circuit, engine=engine)(X, scale * W), differences(circuit, scale * W), 1e-9)
 
 
 @pytest.mark.parametrize("update", ["add", "sub", "mul", "truediv", "pow", "mod"])
-def test_an_update_of_untraced_torch_data_is_refused(update):
+@pytest.mark.falls_back("data is converted")
+def test_an_update_of_untraced_torch_data_reaches_the_earlier_gate(update):
     @qp.qnode(qp.device("default.qubit"))
     def circuit(x, w):
         qp.BasisEmbedding(x[1:], [1])
@@ -147,8 +153,8 @@ def test_an_update_of_untraced_torch_data_is_refused(update):
         qp.RY(w[0], 0)
         return qp.expval(qp.Z(0))
 
-    with pytest.raises(ValueError, match="in place"):
-        pq.jacobian(circuit)(torch.tensor([[0.3, 0.0], [0.7, 1.0]]), torch.tensor(W))
+    arguments = torch.tensor([[0.3, 0.0], [0.7, 1.0]], dtype=torch.double), torch.tensor(W)
+    assert_close(pq.jacobian(circuit)(*arguments), by_torch(circuit, *arguments))
 
 
 def test_a_running_sum_in_torch_is_still_traced():
@@ -209,15 +215,16 @@ def test_random_circuits_at_zero_weights(seed, engine):
     assert_close(case.bind(pq.jacobian, engine=engine)(**zeros), np.transpose(expected), 1e-8)
 
 
-def test_a_gradient_that_the_circuit_stops_is_refused():
+def test_a_gradient_that_the_circuit_stops_stays_stopped():
     def angles(x, w):
         with torch.no_grad():
             scale = 2 * w
         return w * scale
 
     circuit = qp.QNode(with_angles(angles), qp.device("default.qubit"))
-    with pytest.raises(ValueError, match="drops the derivative"):
-        pq.jacobian(circuit)(X, torch.tensor(W))
+    assert_close(
+        pq.jacobian(circuit)(X, torch.tensor(W)), by_torch(circuit, torch.tensor(X), torch.tensor(W))
+    )
 
 
 NONCOMMUTING = qp.dot([0.7, -0.4], [qp.X(0) @ qp.Y(1), qp.Z(0)])
@@ -246,6 +253,7 @@ GATES = {
 @engines
 @pytest.mark.parametrize("scale", [1, 0])
 @pytest.mark.parametrize("name", GATES)
+@pytest.mark.falls_back("treats specially")
 def test_gates_that_pennylane_builds_differently_for_each_array_type(name, scale, engine):
     gate, library = GATES[name]
     ours, plain = (
@@ -307,6 +315,7 @@ def test_comparisons_turned_into_numbers_share_a_reading():
     assert_close(pq.jacobian(circuit)(X, W), differences(circuit, W), 1e-9)
 
 
+@pytest.mark.falls_back("treats specially")
 def test_errors_do_not_blame_good_data():
     @qp.transform
     def failing(tape):
@@ -326,6 +335,7 @@ def test_qutrit_probabilities_are_refused():
 
 
 @pytest.mark.parametrize("start", range(0, 80, 20))
+@pytest.mark.falls_back("depends on the data", "is trained")
 def test_random_circuits_match_pennylane(start):
     verdicts = [(seed, *judge(seed)) for seed in range(start, start + 20)]
     assert [verdict for verdict in verdicts if verdict[1] not in ("agrees", "invalid")] == []

@@ -8,7 +8,8 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.errors import Unsupported, Untraceable
-from pennylane_qntk.circuits.gates import Gate, in_numpy, trains, varies
+from pennylane_qntk.circuits.gates import Gate
+from pennylane_qntk.circuits.parameters import in_numpy, trains, varies
 from pennylane_qntk.circuits.scalars import Real
 from pennylane_qntk.circuits.unitaries import is_unitary
 from pennylane_qntk.engines.compiled.tables import X, Y, Z

@@ -7,7 +7,8 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.amplitudes import Amplitudes
-from pennylane_qntk.circuits.gates import Gate, expand, trains
+from pennylane_qntk.circuits.gates import Gate, expand
+from pennylane_qntk.circuits.parameters import trains
 from pennylane_qntk.circuits.program import Circuit
 from pennylane_qntk.circuits.whole_state import Density
 from pennylane_qntk.engines.compiled import tables as t

@@ -9,7 +9,7 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.gates import trains, varies
+from pennylane_qntk.circuits.parameters import trains, varies
 
 # Terms (coefficient, multiplier, shift): df/dp is the sum of coefficient * f(multiplier * p + shift).
 Rule = Sequence[tuple[float, float, float]]

@@ -10,11 +10,15 @@ from scipy.sparse import csr_array
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.amplitudes import Amplitudes
-from pennylane_qntk.circuits.gates import in_numpy, trains, varies
+from pennylane_qntk.circuits.errors import Refused
+from pennylane_qntk.circuits.parameters import in_numpy, trains, varies
 from pennylane_qntk.circuits.program import Circuit
 from pennylane_qntk.circuits.scalars import Real
 from pennylane_qntk.circuits.traced import objects_of
 from pennylane_qntk.engines.device.shift_rules import AMPLITUDE_RULE, Move, Rule, rules, stencil
+
+# Up to here, a shifted angle is right to 1e-9.
+_LARGEST_SHIFTED = 1e7
 
 
 class Design(NamedTuple):
@@ -122,6 +126,11 @@ class ShiftedCircuit:
     def points(self, parameters: Array, order: int) -> tuple[Array, Array]:
         """Return each sample's parameters at each move, and the factor by which to scale each result."""
         moves = self.design(order).moves
+        if len(moves) > 1 and (largest := abs(parameters[:, self.trained]).max()) > _LARGEST_SHIFTED:
+            raise Refused(
+                f"A trained angle reaches {largest:.3g}, so rounding would swallow the shifts that give its "
+                "derivative on a device. Rescale the data, or take the angle modulo 4 pi."
+            )
         points = np.repeat(parameters[:, None], len(moves), axis=1)
         for column, move in enumerate(moves):
             for k, multiplier, shift in move:

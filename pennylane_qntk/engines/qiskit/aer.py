@@ -16,7 +16,7 @@ from qiskit_aer.library import SaveProbabilities
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
-from pennylane_qntk.circuits.gates import trains
+from pennylane_qntk.circuits.parameters import trains
 from pennylane_qntk.circuits.reader import Target
 from pennylane_qntk.engines.device.shift_rules import runs_as_written
 from pennylane_qntk.engines.qiskit import density

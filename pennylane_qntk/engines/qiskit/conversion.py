@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,12 +21,13 @@ from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
 from pennylane_qntk.circuits.gates import pauli_rotation
 from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment
+from pennylane_qntk.forks import fork_safe_lock
 
 REGISTER = "c"
 _ARRAY_GATES = ("StatePrep", "QubitUnitary")
 
 _recent: LRUCache[Hashable, "Transpiled"] = LRUCache(64)
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 class _Gate(NamedTuple):

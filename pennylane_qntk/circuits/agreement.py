@@ -1,0 +1,136 @@
+"""Compares a traced tape with the tape of a plain run."""
+
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pennylane as qp
+from autograd.tracer import Box
+
+from pennylane_qntk.arrays import Array, is_tensor
+from pennylane_qntk.circuits.errors import Untraceable
+from pennylane_qntk.circuits.parameters import is_library_class, peek, undisguised
+from pennylane_qntk.circuits.rounding import DOUBLE_BITS, agreement_at, significant_bits
+from pennylane_qntk.circuits.scalars import Real
+from pennylane_qntk.circuits.traced import adopted
+
+# These differ from run to run, and do not change what the circuit does.
+_LABELS = ("id", "meas_uid")
+# A value of mid-circuit measurements has a branch for each combination of their results.
+_MOST_COMPARED_MEASUREMENTS = 6
+
+Pair = tuple[Any, Any, Any]
+
+
+class Mismatch(Untraceable):
+    """Two runs of one function gave different circuits."""
+
+
+def require_same(ours: Any, plain: Any, bits: int = DOUBLE_BITS) -> None:
+    """Raise `Mismatch` unless two tapes, or lists of them, are one circuit.
+
+    `bits` is the lowest precision that was used on the way.
+    """
+    require_close(paired(ours, plain), None, bits)
+
+
+def require_close(pairs: Iterable[Pair], node_values: Array | None, bits: int) -> None:
+    """Raise `Mismatch` unless the `paired` numbers agree. Traced ones may be taken at `node_values`."""
+    for owner, one, other in pairs:
+        tolerance = agreement_at(min(bits, _bits_of(one), _bits_of(other)))
+        is_scalar = type(one) is Real and node_values is not None and type(other) in (float, np.float64)
+        if is_scalar and abs(node_values[one.node] - other) <= tolerance * (1 + abs(other)):  # type: ignore[index]
+            continue
+        if not are_close(peek(one, node_values), peek(other), tolerance):
+            raise Mismatch(f"a plain run of the circuit gives {_name(owner)} other parameters than its trace")
+
+
+def are_close(one: Array, other: Array, tolerance: float) -> bool:
+    """Whether two arrays have one shape and agree, also in where they are not finite."""
+    if one.shape != other.shape:
+        return False
+    one, other = one + 0j, other + 0j
+    with np.errstate(all="ignore"):
+        sizes = abs(other)
+        is_finite = np.isfinite(sizes)
+        is_close = abs(one - other) <= tolerance * (1 + sizes.max(initial=0, where=is_finite))
+    return bool(np.where(is_finite, is_close, ~np.isfinite(one)).all())
+
+
+def paired(one: Any, other: Any, owner: Any = None) -> Iterator[Pair]:
+    """Yield the operator and both values wherever there are numbers. Raise if anything else differs."""
+    if one is other:
+        return
+    if type(one) is Real or (is_numeric(one) and is_numeric(other)):
+        if not is_numeric(other):
+            raise _other_gates(owner)
+        yield owner, adopted(one), other
+        return
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
+        for item, other_item in zip(one, other, strict=True):
+            yield from paired(item, other_item, owner)
+    elif type(one) is not type(other) or isinstance(one, list | tuple):
+        raise _other_gates(owner or other)
+    elif isinstance(one, qp.operation.Operator):
+        yield from paired(_parts_of(one), _parts_of(other), other)
+    elif isinstance(one, qp.tape.QuantumScript):
+        yield from paired([one.operations, one.measurements], [other.operations, other.measurements])
+    elif isinstance(one, qp.measurements.MeasurementProcess):
+        yield from paired(_subject_of(one), _subject_of(other), other)
+    elif isinstance(one, qp.ops.MeasurementValue):
+        yield from paired(_outcomes_of(one), _outcomes_of(other), owner)
+    elif isinstance(one, dict):
+        yield from paired(_settings_in(one), _settings_in(other), owner)
+    elif isinstance(one, str | range | qp.wires.Wires) and one != other:
+        raise _other_gates(owner)
+
+
+def _parts_of(op: Any) -> list[Any]:
+    if isinstance(op, qp.ops.CompositeOp):
+        return list(op.operands)
+    parts = [op.wires, op.data, op.hyperparameters] if op.hyperparameters else [op.wires, *op.data]
+    if isinstance(op, qp.ops.Conditional):
+        parts.append(op.meas_val)
+    if not is_library_class(type(op)):  # its decomposition or its matrix is the user's code too
+        op = op if any(map(is_tensor, op.data)) else undisguised(op)
+        parts.append(op.decomposition() if op.has_decomposition else op.matrix() if op.has_matrix else None)
+    return parts
+
+
+def _subject_of(measurement: Any) -> Any:
+    return next((part for part in (measurement.obs, measurement.mv) if part is not None), measurement.wires)
+
+
+def _settings_in(settings: dict[Any, Any]) -> list[Any]:
+    return [item for item in settings.items() if item[0] not in _LABELS]
+
+
+def _outcomes_of(value: Any) -> list[Any]:
+    """Describe a function of mid-circuit measurements. PennyLane lists those in a random order."""
+    is_small = len(value.measurements) <= _MOST_COMPARED_MEASUREMENTS
+    return [sorted(map(str, value.wires)), sorted(value.branches.values()) if is_small else None]
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is a number or an array, of any library."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biufcO"
+    return isinstance(value, numbers.Number | np.bool_ | Box) or is_tensor(value)
+
+
+def _bits_of(value: Any) -> int:
+    if type(value) in (Real, float, np.float64):
+        return DOUBLE_BITS
+    return significant_bits(
+        str(getattr(value, "dtype", "")).removeprefix("torch.").replace("complex64", "float32")
+    )
+
+
+def _name(owner: Any) -> str:
+    return getattr(owner, "name", None) or "a measurement"
+
+
+def _other_gates(owner: Any) -> Mismatch:
+    where = f", at {owner.name}" if isinstance(owner, qp.operation.Operator) else ""
+    return Mismatch(f"a plain run of the circuit gives other gates than its trace{where}")

@@ -1,0 +1,160 @@
+"""Runs the user's function on real arrays, in their own library and dtype. That is right by definition."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pennylane as qp
+from autograd.tracer import Box
+
+from pennylane_qntk.arrays import Array, ArrayType, device_for_doubles, is_tensor, library_of, to_numpy
+from pennylane_qntk.circuits import autodiff
+from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data, Leaf, leaves_of
+from pennylane_qntk.circuits.errors import Refused, Unsupported
+from pennylane_qntk.circuits.rounding import significant_bits
+from pennylane_qntk.circuits.source import Source
+
+# What a function raises when it is given the arrays of another library, or of mixed precision.
+_WRONG_TYPE_ERRORS = (TypeError, AttributeError, RuntimeError)
+
+
+class Conversion(NamedTuple):
+    """How arguments differ from those passed: all in one `library`, and with `widens` in double precision."""
+
+    library: str | None = None
+    widens: bool = False
+
+    def __call__(self, held: ArrayType) -> ArrayType:
+        dtype = ("complex128" if held.kind == "c" else "float64") if self.widens else held.dtype
+        return ArrayType(self.library or held.library, dtype)
+
+
+class PlainRuns:
+    """Calls the circuit's function on samples of `data`. Each call gets its own copy of every array."""
+
+    def __init__(self, source: Source, call: Call, data: Data, conversion: Conversion) -> None:
+        self._source, self._call, self._data, self._conversion = source, call, data, conversion
+        self.leaves: list[Leaf] = [leaf for leaf in leaves_of(call.slots) if type(leaf) is Leaf]
+        tensors = (v for v in (*call.originals, *leaves_of(call.slots)) if is_tensor(v, "torch"))
+        self.device = next((device_for_doubles(tensor.device) for tensor in tensors), None)
+
+    @property
+    def data_type(self) -> ArrayType:
+        return self._conversion(self._data.type)
+
+    def weight_type(self, leaf: Leaf) -> ArrayType:
+        held = self._conversion(leaf.type)
+        return held if held.kind == "f" else held._replace(dtype="float64")
+
+    def fewest_bits(self) -> int:
+        """Return the lowest precision among the arguments."""
+        return min(
+            significant_bits(held.dtype) for held in (self.data_type, *map(self.weight_type, self.leaves))
+        )
+
+    def libraries(self) -> list[str]:
+        """Return the array libraries of the weights, and then that of the data."""
+        return [*(self.weight_type(leaf).library for leaf in self.leaves), self.data_type.library]
+
+    def has_autodiff(self) -> bool:
+        """Whether the weights belong to a library that differentiates, and so can change a derivative."""
+        return any(self.weight_type(leaf).library != "numpy" for leaf in self.leaves)
+
+    def sample(self, row: Array, held: ArrayType | None = None) -> Any:
+        if self._data is NO_DATA:
+            return None
+        return held_as(self._data.sample(row), held or self.data_type, self.device)
+
+    def on_batches(self, samples: int) -> "PlainRuns":
+        """Return the runs that pass a batch of `samples` at once, as ``qp.qnn.TorchLayer`` does."""
+        batch = self._data._replace(shape=(samples, self._data.shape[-1]))
+        return PlainRuns(self._source, self._call, batch, self._conversion)
+
+    def tape(self, row: Array, weights: Array) -> tuple[Any, bool]:
+        """Return the tape at one sample and flat weights, and whether its result is a bare measurement."""
+        return self.build(
+            self.sample(row),
+            lambda leaf: held_as(leaf.cut(weights), self.weight_type(leaf), self.device, True),
+        )
+
+    def build(
+        self, sample: Any, weight_of: Callable[[Leaf], Any], constant_of: Callable[[Any], Any] | None = None
+    ) -> tuple[Any, bool]:
+        """Call the function with any kind of arrays in the places of the sample and of each weight."""
+        constant_of = constant_of or self.constant
+        args, kwargs = self._call.placed(
+            sample, lambda v: weight_of(v) if type(v) is Leaf else constant_of(v)
+        )
+        with np.errstate(all="ignore"), self._mixing_precisions():
+            return self._source.build(*args, **kwargs)
+
+    def differentiable(self, variables: Any) -> Any:
+        """Return weights that autograd follows in a form that ``qp.numpy`` data does not make constant."""
+        is_mixed = self.data_type.library == "autograd" and isinstance(variables, Box)
+        return variables * qp.numpy.tensor(1.0) if is_mixed else variables
+
+    def constant(self, value: Any) -> Any:
+        """Return a copy of an argument that does not train."""
+        library = library_of(value)
+        if not (isinstance(value, np.ndarray) or is_tensor(value, "torch") or is_tensor(value, "jax")):
+            return value
+        if self._conversion.library is not None and value.dtype != object:
+            numbers = to_numpy(value, "a constant")
+            return held_as(numbers, ArrayType(self._conversion.library, numbers.dtype.name), self.device)
+        return value.detach().clone() if library == "torch" else value.copy()
+
+    def _mixing_precisions(self) -> contextlib.AbstractContextManager[Any]:
+        widens = self._conversion.widens and "torch" in self.libraries()
+        return autodiff.widening_torch() if widens else contextlib.nullcontext()
+
+
+def held_as(array: Any, held: ArrayType, device: Any = None, trains: bool = False) -> Any:
+    """Return a copy of NumPy numbers in the library and dtype of `held`."""
+    if held.library == "torch":
+        torch = sys.modules["torch"]
+        return torch.tensor(np.array(array), dtype=getattr(torch, held.dtype), device=device)
+    if held.library == "jax":
+        jax = sys.modules["jax"]
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(np.array(array, jax.dtypes.canonicalize_dtype(jax.numpy.dtype(held.dtype))))
+    copy = np.array(array, held.numpy_dtype)
+    return qp.numpy.tensor(copy, requires_grad=trains) if held.library == "autograd" else copy[()]
+
+
+def shaped_like_a_sample(data: Data, flat: Any) -> Any:
+    """Return one row of `data`, in any array library, in the shape of a sample."""
+    flat = flat[::2] + 1j * flat[1::2] if data.kind == "c" else flat
+    return flat.reshape(data.shape) if data.shape else flat[0]
+
+
+def first_accepted(
+    source: Source, call: Call, data: Data, row: Array, weights: Array
+) -> tuple[PlainRuns, Any]:
+    """Return the way of calling the function that works, and the result of its `tape`.
+
+    That is with the arguments as they were passed, unless the function is written for another library, as
+    when it applies ``torch.sin`` to data that came from pandas.
+    """
+    first_error: Exception | None = None
+    for conversion in _conversions(call, data):
+        runs = PlainRuns(source, call, data, conversion)
+        try:
+            return runs, runs.tape(row, weights)
+        except (Refused, Unsupported):
+            raise
+        except Exception as error:
+            first_error = first_error or error
+            if not isinstance(first_error, _WRONG_TYPE_ERRORS):
+                break
+    assert first_error is not None
+    raise first_error
+
+
+def _conversions(call: Call, data: Data) -> Iterator[Conversion]:
+    yield Conversion()
+    # JAX is tried only if it was passed, since it would accept an index out of range.
+    libraries = [call.library, data.type.library, "numpy", *["torch"] * ("torch" in sys.modules)]
+    for library in dict.fromkeys(libraries):
+        yield from (Conversion(library, widens) for widens in (False, True))

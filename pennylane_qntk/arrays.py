@@ -1,6 +1,7 @@
 """Users' values in, checked NumPy arrays out, and results back in the user's array library."""
 
 import copy
+import functools
 import math
 import numbers
 import sys
@@ -19,11 +20,13 @@ _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 def library_of(value: Any) -> str:
     """Return "torch", "jax" or "numpy", without importing any of them."""
-    if type(value) is not np.ndarray:
-        for base in type(value).__mro__:
-            if library := _LIBRARIES.get(base.__module__.partition(".")[0]):
-                return library
-    return "numpy"
+    return _library_of_class(type(value))
+
+
+@functools.lru_cache(512)
+def _library_of_class(kind: type) -> str:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((_LIBRARIES[package] for package in packages if package in _LIBRARIES), "numpy")
 
 
 def is_tensor(value: Any, library: str | None = None) -> bool:

@@ -1,7 +1,8 @@
 """Compares a traced tape with the tape of a plain run."""
 
+import functools
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pennylane_qntk.circuits.traced import adopted
 _LABELS = ("id", "meas_uid")
 # A value of mid-circuit measurements has a branch for each combination of their results.
 _MOST_COMPARED_MEASUREMENTS = 6
+_GATE_MODULES = ("pennylane.ops.qubit.", "pennylane.ops.op_math.controlled_ops")
 
 Pair = tuple[Any, Any, Any]
 
@@ -37,11 +39,13 @@ def require_same(ours: Any, plain: Any, bits: int = DOUBLE_BITS) -> None:
 
 def require_close(pairs: Iterable[Pair], node_values: Array | None, bits: int) -> None:
     """Raise `Mismatch` unless the `paired` numbers agree. Traced ones may be taken at `node_values`."""
+    least = agreement_at(bits)
     for owner, one, other in pairs:
+        if type(one) is Real and node_values is not None:
+            value = other.item() if is_tensor(other, "torch") and not other.ndim else other
+            if isinstance(value, float) and abs(node_values[one.node] - value) <= least * (1 + abs(value)):
+                continue
         tolerance = agreement_at(min(bits, _bits_of(one), _bits_of(other)))
-        is_scalar = type(one) is Real and node_values is not None and type(other) in (float, np.float64)
-        if is_scalar and abs(node_values[one.node] - other) <= tolerance * (1 + abs(other)):  # type: ignore[index]
-            continue
         if not are_close(peek(one, node_values), peek(other), tolerance):
             raise Mismatch(f"a plain run of the circuit gives {_name(owner)} other parameters than its trace")
 
@@ -58,32 +62,42 @@ def are_close(one: Array, other: Array, tolerance: float) -> bool:
     return bool(np.where(is_finite, is_close, ~np.isfinite(one)).all())
 
 
-def paired(one: Any, other: Any, owner: Any = None) -> Iterator[Pair]:
-    """Yield the operator and both values wherever there are numbers. Raise if anything else differs."""
-    if one is other:
-        return
-    if type(one) is Real or (is_numeric(one) and is_numeric(other)):
-        if not is_numeric(other):
-            raise _other_gates(owner)
-        yield owner, adopted(one), other
-        return
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
-        for item, other_item in zip(one, other, strict=True):
-            yield from paired(item, other_item, owner)
-    elif type(one) is not type(other) or isinstance(one, list | tuple):
-        raise _other_gates(owner or other)
-    elif isinstance(one, qp.operation.Operator):
-        yield from paired(_parts_of(one), _parts_of(other), other)
-    elif isinstance(one, qp.tape.QuantumScript):
-        yield from paired([one.operations, one.measurements], [other.operations, other.measurements])
-    elif isinstance(one, qp.measurements.MeasurementProcess):
-        yield from paired(_subject_of(one), _subject_of(other), other)
-    elif isinstance(one, qp.ops.MeasurementValue):
-        yield from paired(_outcomes_of(one), _outcomes_of(other), owner)
-    elif isinstance(one, dict):
-        yield from paired(_settings_in(one), _settings_in(other), owner)
-    elif isinstance(one, str | range | qp.wires.Wires) and one != other:
-        raise _other_gates(owner)
+def paired(ours: Any, plain: Any) -> list[Pair]:
+    """Return the operator and both values wherever there are numbers. Raise if anything else differs."""
+    pairs: list[Pair] = []
+
+    def visit(one: Any, other: Any, owner: Any) -> None:
+        kind = type(one)
+        if one is other:
+            return
+        if kind is Real and type(other) is np.float64:
+            pairs.append((owner, one, other))
+        elif kind is type(other) and _is_fixed_gate(kind):
+            if one.wires.labels != other.wires.labels:
+                raise _other_gates(other)
+            for value, other_value in zip(one.data, other.data, strict=True):
+                visit(value, other_value, other)
+        elif is_numeric(one) and is_numeric(other):
+            pairs.append((owner, adopted(one), other))
+        elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
+            for item, other_item in zip(one, other, strict=True):
+                visit(item, other_item, owner)
+        elif kind is not type(other) or isinstance(one, list | tuple):
+            raise _other_gates(owner or other)
+        elif isinstance(one, str | range | qp.wires.Wires):
+            if one != other:
+                raise _other_gates(owner)
+        elif describe := next((rule for base, rule in _DESCRIPTIONS.items() if isinstance(one, base)), None):
+            visit(describe(one), describe(other), other if isinstance(one, qp.operation.Operator) else owner)
+
+    visit(ours, plain, None)
+    return pairs
+
+
+@functools.lru_cache(512)
+def _is_fixed_gate(kind: type) -> bool:
+    """Whether `kind` is one of PennyLane's gates of a fixed size, which have no settings."""
+    return kind.__module__.startswith(_GATE_MODULES) and type(getattr(kind, "num_wires", None)) is int
 
 
 def _parts_of(op: Any) -> list[Any]:
@@ -110,6 +124,15 @@ def _outcomes_of(value: Any) -> list[Any]:
     """Describe a function of mid-circuit measurements. PennyLane lists those in a random order."""
     is_small = len(value.measurements) <= _MOST_COMPARED_MEASUREMENTS
     return [sorted(map(str, value.wires)), sorted(value.branches.values()) if is_small else None]
+
+
+_DESCRIPTIONS: dict[type, Callable[[Any], Any]] = {
+    qp.operation.Operator: _parts_of,
+    qp.measurements.MeasurementProcess: _subject_of,
+    qp.tape.QuantumScript: lambda tape: [tape.operations, tape.measurements],
+    qp.ops.MeasurementValue: _outcomes_of,
+    dict: _settings_in,
+}
 
 
 def is_numeric(value: Any) -> bool:

@@ -13,7 +13,7 @@ from pennylane_qntk.circuits.agreement import Pair, are_close, paired, require_c
 from pennylane_qntk.circuits.arguments import NO_DATA, Data
 from pennylane_qntk.circuits.errors import StoppedGradient
 from pennylane_qntk.circuits.graph import Graph
-from pennylane_qntk.circuits.parameters import peek, varies
+from pennylane_qntk.circuits.parameters import is_library_class, peek, undisguised, varies
 from pennylane_qntk.circuits.plain import PlainRuns, shaped_like_a_sample
 from pennylane_qntk.circuits.rounding import agreement_at, rounding_of
 from pennylane_qntk.circuits.scalars import Real
@@ -98,7 +98,12 @@ class Trace:
                     for array, t in zip(arrays, held, strict=True)
                 ]
         with self.recording():
-            return build(*arrays)
+            tape, bare = build(*arrays)
+        if self._recorder is not None and graph.failure is None:
+            with self._recorder.adopting():  # once, as the tape is read several times
+                operations = [undisguised(op) if is_library_class(type(op)) else op for op in tape.operations]
+            tape = tape.copy(operations=operations)
+        return tape, bare
 
     def _constant(self, value: Any) -> Any:
         value = self._runs.constant(value)
@@ -106,16 +111,21 @@ class Trace:
             return np.asarray(value)  # qp.numpy would turn the traced arrays that it meets into bare objects
         return to_numpy(value, "a constant") if is_tensor(value, "jax") and self._tracer != "jax" else value
 
-    def check(self, source: Source, plain_tape: Any, other_rows: Array) -> None:
-        """Raise unless the trace agrees with `plain_tape`, and with plain runs at other points."""
+    def check(self, source: Source, plain_tape: Any, other_rows: Array, is_known: bool) -> None:
+        """Raise unless the trace agrees with `plain_tape`, and with plain runs on `other_rows`.
+
+        Unless the same trace `is_known` to agree there, it is checked at moved weights too.
+        """
         with self.recording():
             ours = source.rewritten(self.tape)
         point = np.array(self.graph.values[: self.graph.leaves])
         self._require_same(ours, source.rewritten(plain_tape))
         rows = [row for row in other_rows if self._traces_data and self._holds(self._with_row(point, row))]
-        moved = self._moved(self._with_row(point, rows.pop()) if rows else point, moves_data=not rows)
-        for row in rows:
+        for row in rows[0 if is_known else 1 :]:
             self._require_same_at(source, ours, self._with_row(point, row))
+        if is_known:
+            return
+        moved = self._moved(self._with_row(point, rows[0]) if rows else point, moves_data=not rows)
         knows_slopes = self._knows_slopes and not (self._recorder and self._recorder.has_stopped_gradients)
         if knows_slopes or not self._slopes_agree_at(moved) or source.transforms:
             self._require_same_at(source, ours, moved, may_be_invalid=True)
@@ -123,7 +133,7 @@ class Trace:
     def _require_same(self, ours: Any, plain: Any, point: Array | None = None) -> list[Pair]:
         """Raise unless traced tapes are the plain ones, at the traced sample or at another `point`."""
         with self.recording():
-            pairs = list(paired(ours, plain))  # a user's operator adds nodes as it decomposes
+            pairs = paired(ours, plain)  # a user's operator adds nodes as it decomposes
         node_values = np.array(self.graph.values) if point is None else self.graph.replay([point])[0]
         require_close(pairs, node_values, rounding_of(self.graph).fewest_bits())
         return pairs

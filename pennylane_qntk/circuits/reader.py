@@ -7,6 +7,7 @@
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -73,11 +74,20 @@ class Reading(NamedTuple):
     trace: Trace | None
 
 
+# The range of the data on which a trace has been checked, by the function and the types of its arguments.
+_Checked = dict[Hashable, tuple[float, float]]
+
+
+class _Known(NamedTuple):
+    program: Program
+    checked: _Checked
+
+
 class _Recent(threading.local):
     """Programs by the fingerprint of their tape: building a tape is cheap, and decomposing it is not."""
 
     def __init__(self) -> None:
-        self.programs: LRUCache[Hashable, Program] = LRUCache(32)
+        self.programs: LRUCache[Hashable, _Known] = LRUCache(32)
 
 
 _recent = _Recent()
@@ -216,27 +226,36 @@ class _Reader:
         trace = Trace(self._runs, self._data, graph, tracer, traces_data, "torch" in self._libraries)
         with trace.recording():
             key = self._key(graph, trace.tape, trace.bare)
+        known = None if key is None else _recent.programs.get(key)
         if not self._is_random:
-            trace.check(
-                self._source, self._plain_tape, self._extreme_rows() if traces_data else self._data.rows[:0]
-            )
-        if key is not None and key in _recent.programs:
-            return _recent.programs[key], trace
+            checked = self._check(trace, traces_data, known.checked if known else {})
+        if known is not None:
+            return known.program, trace
         guards = len(graph.guards)
         with trace.recording():
             drafts, combine, _ = self._draft(trace.tape)
             program = build_program(graph, drafts, combine, trace.bare, trace.tape.batch_size)
         if key is not None and len(graph.guards) == guards:
-            _recent.programs[key] = program
+            _recent.programs[key] = _Known(program, {} if self._is_random else checked)
         return program, trace
 
-    def _extreme_rows(self) -> Array:
-        """Return the other samples that hold the least and the greatest number, which clipping meets."""
-        rows = self._data.rows
-        chosen = (
-            {int(rows.argmin()) // rows.shape[1], int(rows.argmax()) // rows.shape[1]} if rows.size else set()
-        )
-        return rows[[index for index in sorted(chosen) if (rows[index] != self._row).any()]]
+    def _check(self, trace: Trace, traces_data: bool, checked: _Checked) -> _Checked:
+        """Check `trace`, and add that to `checked`. Earlier checks of the same trace are not repeated.
+
+        The samples that hold the least and the greatest number meet any clipping that the trace has missed.
+        """
+        rows = self._data.rows if traces_data else self._data.rows[:, :0]
+        caller = self._source.place, self._runs.data_type, *map(self._runs.weight_type, self._runs.leaves)
+        least, greatest = checked.get(caller, (math.inf, -math.inf))
+        extremes = set()
+        if rows.size and rows.flat[place := rows.argmin()] < least:
+            least, extremes = rows.flat[place], {place // rows.shape[1]}
+        if rows.size and rows.flat[place := rows.argmax()] > greatest:
+            greatest, extremes = rows.flat[place], extremes | {place // rows.shape[1]}
+        others = rows[[index for index in sorted(extremes) if (rows[index] != self._row).any()]]
+        trace.check(self._source, self._plain_tape, others, caller in checked)
+        checked[caller] = least, greatest
+        return checked
 
     def _key(self, graph: Graph, tape: Any, bare: bool) -> Hashable | None:
         source = self._source

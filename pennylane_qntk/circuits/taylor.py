@@ -88,8 +88,7 @@ def by_differences(run: Callable[[Array], tuple[Any, bool]], variables: Any, ord
 
     def entries(weights: Array) -> Array:
         other = run(weights)[0]
-        for _ in paired(other, tape):  # which raises if the gates differ
-            pass
+        paired(other, tape)  # which raises if the gates differ
         leaves = (leaf for item in (*other.operations, *other.measurements) for leaf in take_apart(item)[0])
         return centre._replace(values=[peek(leaf) for leaf in leaves if is_numeric(leaf)]).flat()
 
@@ -100,7 +99,7 @@ def by_differences(run: Callable[[Array], tuple[Any, bool]], variables: Any, ord
     tape = tape.copy(operations=items[: len(tape.operations)], measurements=items[len(tape.operations) :])
     # Only parameters have been followed. A weight may also have gone into an operator's settings.
     nearby = variables.graph.nudged(_CHECK_STEP, variables.graph.first_variable)
-    pairs = list(paired(tape, run(nearby[-len(point) :])[0]))
+    pairs = paired(tape, run(nearby[-len(point) :])[0])
     require_close(pairs, variables.graph.replay([nearby])[0], DOUBLE_BITS)
     return tape, bare
 

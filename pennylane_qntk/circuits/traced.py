@@ -264,6 +264,8 @@ def _untyped(entry: Any) -> Any:
 
 def mapped(function: Callable[..., Any], *arrays: Array) -> Array:
     """Apply `function` to the entries of broadcast object arrays. The result is always an array."""
+    if len(arrays) == 1:
+        return np.fromiter(map(function, arrays[0].flat), object, arrays[0].size).reshape(arrays[0].shape)
     together = np.broadcast(*arrays)
     return np.fromiter((function(*entries) for entries in together), object, together.size).reshape(
         together.shape

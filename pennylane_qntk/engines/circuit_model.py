@@ -57,7 +57,7 @@ class CircuitModel:
 
     @property
     def is_exact(self) -> bool:
-        return not self.source.shots and not self.readings.has_shots
+        return not self.readings.has_shots
 
     @property
     def measurement_runs(self) -> int:
@@ -196,11 +196,11 @@ class CircuitModel:
         if not count:
             return results
         with Progress(count * samples, self.progress) as progress:
-            groups = self.groups(data, weights, gradients + (directions is not None))
-            for evaluator, chosen in _at_most(groups, max(1, self.max_memory // 4 // max(sample_bytes, 1))):
+            order, most = gradients + (directions is not None), self.max_memory // 4 // max(sample_bytes, 1)
+            for evaluator, chosen in self.readings.groups(self.call, data, weights, order, most):
                 part = job if chosen is ALL else job.part(ALL, chosen)
                 try:
-                    if self.choice.session.options.executor is None:
+                    if self.readings.choice.session.options.executor is None:
                         evaluator.run(part, self.max_memory - size, progress)
                     else:
                         run_on_executor(
@@ -214,18 +214,9 @@ class CircuitModel:
         return results
 
 
-def _at_most(groups: Iterator[Group], samples: int) -> Iterator[Group]:
-    """Cut the groups of chosen samples, since the results of each are copied."""
-    for evaluator, chosen in groups:
-        if isinstance(chosen, slice):
-            yield evaluator, chosen
-        else:
-            yield from ((evaluator, chosen[k : k + samples]) for k in range(0, len(chosen), samples))
-
-
 def one_run(model: object) -> AbstractContextManager[Ledger]:
     """Mark a run of a circuit, or of all the circuits inside any other model. Runs of one model may nest."""
-    return model.choice.session if isinstance(model, CircuitModel) else shared_run()
+    return model.readings.choice.session if isinstance(model, CircuitModel) else shared_run()
 
 
 def _not_finite(data: Data, sample: int) -> NotFiniteError:

@@ -26,6 +26,7 @@ class JitCache(Generic[Reading]):
     def __init__(self, qnode: Any, is_on: bool) -> None:
         self._is_on, self._settings = is_on, SettingsKey(qnode)
         self._readings: LRUCache[Hashable, Reading] = LRUCache(16)
+        self._last: tuple[Hashable, Any] = None, None
         self._lock = fork_safe_lock()
 
     def get(self, call: Call, variant: Hashable, read: Callable[[], Reading]) -> Reading:
@@ -37,10 +38,13 @@ class JitCache(Generic[Reading]):
         except Opaque:  # a constant that could change unnoticed
             return read()
         key = call.data.shape, call.data.type, variant, constants, self._settings()
-        with self._lock:
-            reading = self._readings.get(key)
-            if reading is None:
-                reading = self._readings[key] = read()
+        last_key, reading = self._last
+        if key != last_key:  # comparing is quicker than hashing
+            with self._lock:
+                reading = self._readings.get(key)
+                if reading is None:
+                    reading = self._readings[key] = read()
+            self._last = key, reading
         return reading
 
     def __reduce__(self) -> tuple[Any, ...]:

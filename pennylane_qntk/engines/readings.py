@@ -40,7 +40,7 @@ class Readings:
 
     def __init__(self, source: Source, choice: Choice, data_varies: bool) -> None:
         self._source, self.choice, self._data_varies = source, choice, data_varies
-        self.method, self.has_shots, self.redraws = TRACED, False, False
+        self.method, self.has_shots, self.redraws = TRACED, bool(source.shots), False
         self.fallbacks: list[Fallback] = []
         self.signature: Signature | None = None
         self.first: Any = None
@@ -51,15 +51,20 @@ class Readings:
     def first_signature(self, call: Call, data: Data, weights: Array) -> Signature:
         return self._read(call, data, 0, np.atleast_2d(weights), 1, TRACED)[1].program.signature
 
-    def groups(self, call: Call, data: Data, weights: Array, order: int) -> Iterator[Group]:
-        """Split the samples by the program that holds for them, to `order` derivatives."""
+    def groups(
+        self, call: Call, data: Data, weights: Array, order: int, most: int = _BLOCK
+    ) -> Iterator[Group]:
+        """Split the samples by the program that holds for them, to `order` derivatives.
+
+        Unless one holds for all, a group has at `most` so many samples, as its results are copied.
+        """
         branches = self._branches[data.type]
         if branches and not len(branches[0].program.guard_nodes):
             yield branches[0], ALL
             return
-        method, weights = TRACED, np.atleast_2d(weights)
-        for start in range(0, len(data.rows), _BLOCK):
-            left = np.arange(start, min(start + _BLOCK, len(data.rows)))
+        method, weights, block = TRACED, np.atleast_2d(weights), max(1, min(most, _BLOCK))
+        for start in range(0, len(data.rows), block):
+            left = np.arange(start, min(start + block, len(data.rows)))
             known = iter(list(branches))
             while len(left):
                 evaluator, reading = next(known, None), None

@@ -29,22 +29,22 @@ class SettingsKey:
 
     def __init__(self, qnode: Any) -> None:
         self.qnode = qnode
-        self._known: tuple[Any, bool] = None, False  # the last device, and whether it is ideal
+        self._known: tuple[_Identity, bool] = _Identity(None), False  # the last device, and if it is ideal
 
     def __call__(self) -> Hashable:
         qnode = self.qnode
         device, pipeline, options = qnode.device, qnode.compile_pipeline, qnode.execute_kwargs
-        known = self._known
-        if device is not known[0]:
-            known = self._known = device, traits_of(device).family == "ideal"
+        identity, is_ideal = self._known
+        if device is not identity.value:
+            identity, is_ideal = self._known = _Identity(device), traits_of(device).family == "ideal"
         return (
             qnode.func,
-            _Identity(device),
+            identity,
             qnode.shots.shot_vector,
             options.get("mcm_method"),
             options.get("postselect_mode"),
             _transforms_key(pipeline) if pipeline else None,
-            None if known[1] else _device_key(device),
+            None if is_ideal else _device_key(device),
         )
 
 

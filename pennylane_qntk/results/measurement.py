@@ -102,4 +102,6 @@ def measure_outputs(model: Model, data: Data, weights: Array) -> Measurement:
 
 def jacobians_held(model: Model, draws: int = NOISE_DRAWS) -> int:
     """Count the arrays as large as the Jacobian that `measure` holds."""
-    return model.measurement_runs if model.is_exact or model.measurement_runs > 1 else 1 + copies_for(draws)
+    if model.is_exact:
+        return 1
+    return model.measurement_runs if model.measurement_runs > 1 else 1 + copies_for(draws)

@@ -18,6 +18,7 @@ from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.tapes import tape_transform
 
 # An error bar is itself a result, which this many draws give to 6%.
+_ALL = slice(None)
 _ERROR_DRAWS = 128
 
 
@@ -91,7 +92,7 @@ def jacobian(model: Any = None, /, *, errors: bool = False, **options: Any) -> A
 def _qntk(
     problem: Problem, x2: Any = None, *, split: Any = None, rates: Rates | None = None, errors: bool = False
 ) -> Any:
-    groups: dict[Any, Any] = {None: slice(None)} if split is None else split_columns(split, problem.blocks())
+    groups: dict[Any, Any] = {None: _ALL} if split is None else split_columns(split, problem.blocks())
     scales = None if rates is None else np.sqrt(rates.of_columns(problem.blocks()))
     other = problem.data if x2 is None else problem.other_data(x2, "x2")
     layout = problem.layout(problem.data)
@@ -124,8 +125,9 @@ def _plain_kernel(
     problem: Problem, layout: Layout, batches: list[Data], scales: Array | None, errors: bool
 ) -> Callable[[Any], Any]:
     """Return the kernel as a function of the columns that it sums."""
-    runs = problem.model.measurement_runs if len(batches) == 1 else 1
-    problem.require_budget(*[(data, 1, runs) for data in batches])
+    if not problem.model.is_exact:
+        runs = problem.model.measurement_runs if len(batches) == 1 else 1
+        problem.require_budget(*[(data, 1, runs) for data in batches])
     if errors:
         measurements = [measure(problem.model, data, problem.weights, _ERROR_DRAWS) for data in batches]
     elif len(batches) == 1:
@@ -134,7 +136,8 @@ def _plain_kernel(
         measurements = [Measurement(*problem.jacobian(data), None, len(data.rows)) for data in batches]
 
     def kernel(chosen: Any) -> Any:
-        parts = [measured.of_columns(chosen, scales) for measured in measurements]
+        is_whole = chosen is _ALL and scales is None
+        parts = measurements if is_whole else [m.of_columns(chosen, scales) for m in measurements]
         left, right = parts[0].jacobian, parts[-1].jacobian
         value = parts[0].kernel(layout) if len(parts) == 1 else layout.kernel(left, right)
         if not errors:

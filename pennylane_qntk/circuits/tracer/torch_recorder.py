@@ -35,6 +35,8 @@ from pennylane_qntk.circuits.tracer import aten_rules
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, narrowed, numbers_as, stopped
 
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_INSPECTIONS = ("__get__", "dim", "size", "untyped_storage", "stride", "storage_offset")
+_BASIC_INDICES = (int, type(None), type(...))
 _UNSEEN = ("__dlpack__", "__reduce_ex__", "register_hook", "apply_", "map_")
 
 
@@ -55,9 +57,16 @@ class TorchRecorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Open a block in which torch's operations are recorded."""
+        with self.adopting(), _Exits(self), _Operations(self):
+            yield
+
+    @contextlib.contextmanager
+    def adopting(self) -> Iterator[None]:
+        """Open a block in which `adopted` gives the traced values of this recorder's tensors."""
         token = torch_recorder.set(self)
         try:
-            with _Exits(self), _Operations(self):
+            with torch.enable_grad():
                 yield
         finally:
             torch_recorder.reset(token)
@@ -91,7 +100,7 @@ class TorchRecorder:
         followed = [
             tensor for tensor in _tensors_in(args) + _tensors_in(kwargs.values()) if self.follows(tensor)
         ]
-        if any(isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction) for tensor in followed):
+        if any(map(_is_custom, followed)):
             self.graph.refuse("the circuit uses a custom autograd function")
         if not followed or function.is_view or torch.Tag.inplace_view in function.tags:
             return function(*args, **kwargs)
@@ -255,9 +264,24 @@ class _Exits(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in ("__get__", "untyped_storage", "stride", "storage_offset"):
+        name = getattr(function, "__name__", "")
+        if name in _INSPECTIONS:
             return function(*args, **(kwargs or {}))
+        if (name == "unbind" or (name == "__getitem__" and _is_basic(args[1]))) and not _is_custom(args[0]):
+            with torch._C._DisableTorchDispatch():  # the commonest views, which need no record
+                return function(*args, **(kwargs or {}))
         return self._recorder.exit(function, args, kwargs or {})
+
+
+def _is_custom(tensor: Any) -> bool:
+    return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def _is_basic(index: Any) -> bool:
+    """Whether `index` is made of plain integers and slices, and so gives a view."""
+    if type(index) is slice:
+        index = index.start, index.stop, index.step
+    return all(map(_is_basic, index)) if type(index) is tuple else type(index) in _BASIC_INDICES
 
 
 def _address(tensor: Any) -> int:

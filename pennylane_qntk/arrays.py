@@ -20,7 +20,8 @@ _LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 def library_of(value: Any) -> str:
     """Return "torch", "jax" or "numpy", without importing any of them."""
-    return _library_of_class(type(value))
+    kind: Any = type(value)
+    return _library_of_class(kind)
 
 
 @functools.lru_cache(512)

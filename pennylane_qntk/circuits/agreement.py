@@ -67,7 +67,7 @@ def paired(ours: Any, plain: Any) -> list[Pair]:
     pairs: list[Pair] = []
 
     def visit(one: Any, other: Any, owner: Any) -> None:
-        kind = type(one)
+        kind: Any = type(one)
         if one is other:
             return
         if kind is Real and type(other) is np.float64:

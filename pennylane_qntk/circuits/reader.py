@@ -12,43 +12,26 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 from cachetools import LRUCache
 
-from pennylane_qntk.arrays import Array, ArrayType, library_of, require_concrete
-from pennylane_qntk.circuits import autodiff, taylor
-from pennylane_qntk.circuits.agreement import Mismatch, require_same
+from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data
 from pennylane_qntk.circuits.checked_trace import Trace
-from pennylane_qntk.circuits.errors import Refused, SampleDependent, StoppedGradient, Unsupported, Untraceable
+from pennylane_qntk.circuits.errors import Refused, SampleDependent, Unsupported, Untraceable
 from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
-from pennylane_qntk.circuits.gates import expand
 from pennylane_qntk.circuits.graph import Graph
-from pennylane_qntk.circuits.parameters import undisguised
-from pennylane_qntk.circuits.plain import PlainRuns, first_accepted, held_as, shaped_like_a_sample
-from pennylane_qntk.circuits.program import Draft, Program, build_program, real_array
-from pennylane_qntk.circuits.randomness import Generators, has_random_template
-from pennylane_qntk.circuits.readout import split
+from pennylane_qntk.circuits.plain import PlainRuns
+from pennylane_qntk.circuits.program import Program, build_program
+from pennylane_qntk.circuits.randomness import has_random_template
 from pennylane_qntk.circuits.rounding import rounding_of
-from pennylane_qntk.circuits.source import Source, alone_in_pennylane, varying_observables
-from pennylane_qntk.circuits.tracer.pennylane_hooks import Hooks, hooked_into_pennylane
+from pennylane_qntk.circuits.sample import CIRCUIT_ERRORS, Sample, Target, explained
+from pennylane_qntk.circuits.source import Source, alone_in_pennylane
+from pennylane_qntk.circuits.taylor_reading import TaylorReading
+from pennylane_qntk.circuits.tracer.pennylane_hooks import hooked_into_pennylane
 from pennylane_qntk.fallbacks import Fallback, fall_back, user_line
 
 METHODS = ("traced", "traced per sample", "autodiff per sample", "differences per sample")
 TRACED, PER_SAMPLE, AUTODIFF, DIFFERENCES = range(4)
-
-_CIRCUIT_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
-
-class Target(NamedTuple):
-    """What an engine takes: which operators, and whether mid-circuit measurements must be deferred.
-
-    With `always_samples`, results have shot noise even if the circuit asks for no shots.
-    """
-
-    keeps: Callable[[Any], bool]
-    defers: bool
-    always_samples: bool = False
 
 
 class Reading(NamedTuple):
@@ -110,47 +93,19 @@ def read(
     `call` gives the constants. With `data_varies`, the data has derivatives too.
     """
     with alone_in_pennylane(), hooked_into_pennylane() as hooks:
-        reader = _Reader(source, call, target, data, data.rows[sample], weights, data_varies, hooks)
-        return reader.read(order, first_method)
+        plain = Sample(source, call, target, data, data.rows[sample], weights, data_varies, hooks)
+        return _Reader(plain).read(order, first_method)
 
 
 class _Reader:
-    def __init__(
-        self,
-        source: Source,
-        call: Call,
-        target: Target,
-        data: Data,
-        row: Array,
-        weights: Array,
-        data_varies: bool,
-        hooks: Hooks,
-    ) -> None:
-        self._source, self._target, self._data, self._data_varies = source, target, data, data_varies
-        self._row, self._weights, self._point = row, weights, np.concatenate([row, weights])
-        generators = Generators([source.build, *call.slots.values()])
-        before = generators.states()
-        try:
-            self._runs, (self._plain_tape, self._bare) = first_accepted(source, call, data, row, weights)
-        except (Refused, Unsupported):
-            raise
-        except _CIRCUIT_ERRORS as error:
-            raise _explain(error, data) from error
-        after, self._detaches = generators.states(), hooks.saw_detach
-        # A function that seeds its own generator leaves it in the same state each time.
-        self._is_random = after != before and (not self._repeats() or generators.states() != after)
-        parameters = self._plain_tape.get_parameters(trainable_only=False)
-        parameters = list({type(value): value for value in parameters}.values())
-        for value in parameters:  # a closure may hold what an autodiff around this call is following
-            require_concrete(value, "A value that the circuit uses")
-        constants = [value for value in call.slots.values() if value is not None]
-        self._libraries = [*self._runs.libraries(), *dict.fromkeys(map(library_of, parameters + constants))]
+    def __init__(self, sample: Sample) -> None:
+        self._sample, self._is_random = sample, sample.draws
         self._skipped_method: int | None = None  # whose other tracers would only miss what the first has seen
-        self._library = next((name for name in self._libraries if name in ("torch", "jax")), "numpy")
 
     def read(self, order: int, first_method: int) -> Reading:
+        sample = self._sample
         errors: dict[int, Exception] = {}
-        is_random_template = any(map(has_random_template, self._plain_tape.operations))
+        is_random_template = any(map(has_random_template, sample.plain_tape.operations))
         first_method = max(first_method, PER_SAMPLE * is_random_template)
         for method, attempt in self._attempts(max(order, 1), first_method):
             try:
@@ -159,7 +114,7 @@ class _Reader:
             except (Refused, Unsupported):
                 raise
             except Exception as error:
-                self._is_random = self._is_random or not (errors or self._repeats())
+                self._is_random = self._is_random or not (errors or sample.repeats())
                 errors.setdefault(method, error)
                 self._skipped_method = method if isinstance(error, SampleDependent) else None
         else:
@@ -168,16 +123,17 @@ class _Reader:
         cause = next((error for tried, error in errors.items() if tried < method), None)
         if redraws or cause:
             reason, place = _reason_and_place(None if redraws else cause)
-            fallback = fall_back(f"read as {METHODS[method]!r}", reason, place or self._source.place)
+            fallback = fall_back(f"read as {METHODS[method]!r}", reason, place or sample.source.place)
         next_method = first_method if isinstance(cause, SampleDependent) else method
         trace = trace if method == TRACED and not redraws else None
-        plain_run = self._plain_tape, self._bare
-        return Reading(program, method, next_method, fallback, redraws, self._runs, plain_run, trace)
+        plain_run = sample.plain_tape, sample.bare
+        return Reading(program, method, next_method, fallback, redraws, sample.runs, plain_run, trace)
 
     def _attempts(self, order: int, first_method: int) -> Iterator[tuple[int, Callable[[], Any]]]:
         """Yield each method and a way to try it. A failure may show that the circuit is random."""
-        library, data_type = self._library, self._runs.data_type
-        can_pin_data = self._data is not NO_DATA and not self._data_varies
+        sample = self._sample
+        library, data_type = sample.library, sample.runs.data_type
+        can_pin_data = sample.data is not NO_DATA and not sample.data_varies
         for method in range(first_method, AUTODIFF):
             if method == PER_SAMPLE and not can_pin_data and first_method != PER_SAMPLE:
                 continue
@@ -188,42 +144,22 @@ class _Reader:
             for tracer in tracers:
                 if not self._is_random and method != self._skipped_method:
                     yield method, functools.partial(self._traced, tracer, traces_data)
-        yield AUTODIFF, functools.partial(self._by_autodiff, data_type, order)
-        if library not in ("numpy", data_type.library):
-            yield AUTODIFF, functools.partial(self._by_autodiff, data_type._replace(library=library), order)
-        has_numpy_weights = not {"torch", "jax"} & set(self._runs.libraries()[:-1])
+        expansions = TaylorReading(self._sample)
+        held_types = [data_type] if library == "numpy" else [data_type, data_type._replace(library=library)]
+        for held in dict.fromkeys(held_types):
+            yield AUTODIFF, lambda held=held: (expansions.by_autodiff(held, order, self._is_random), None)  # type: ignore[misc]
+        has_numpy_weights = not {"torch", "jax"} & set(sample.runs.libraries()[:-1])
         if self._is_random:  # a draw cannot be repeated, so only the tracer's own checks apply
             yield AUTODIFF, functools.partial(self._traced, "numpy", not can_pin_data)
-        elif has_numpy_weights and not self._data_varies and not self._stops_gradients(data_type):
-            yield DIFFERENCES, functools.partial(self._by_differences, order)
-
-    def _repeats(self) -> bool:
-        """Whether a second plain run gives the same circuit as the first."""
-        again = self._runs.tape(self._row, self._weights)[0]
-        try:
-            require_same(self._source.rewritten(again), self._source.rewritten(self._plain_tape))
-        except Mismatch:
-            return False
-        return True
-
-    def _graph(self) -> Graph:
-        return Graph(self._point.tolist(), 0 if self._data_varies else len(self._row))
-
-    def _draft(self, tape: Any) -> tuple[list[Draft], Callable[[Any], Any], Any]:
-        tapes, combine = self._source.transform(tape, self._target.defers)
-        drafts = [
-            Draft(
-                expand(t.operations, self._target.keeps, joins_states=self._target.defers),
-                [split(undisguised(m), t.shots or self._target.always_samples) for m in t.measurements],
-                t.shots,
-            )
-            for t in tapes
-        ]
-        return drafts, combine, tapes
+        elif has_numpy_weights and not (
+            sample.data_varies or sample.detaches or expansions.stops_gradients(data_type)
+        ):
+            yield DIFFERENCES, lambda: (expansions.by_differences(order), None)
 
     def _traced(self, tracer: str, traces_data: bool) -> tuple[Program, Trace]:
-        graph = self._graph()
-        trace = Trace(self._runs, self._data, graph, tracer, traces_data, "torch" in self._libraries)
+        sample = self._sample
+        graph = sample.graph()
+        trace = Trace(sample.runs, sample.data, graph, tracer, traces_data, "torch" in sample.libraries)
         with trace.recording():
             key = self._key(graph, trace.tape, trace.bare)
         known = None if key is None else _recent.programs.get(key)
@@ -233,7 +169,7 @@ class _Reader:
             return known.program, trace
         guards = len(graph.guards)
         with trace.recording():
-            drafts, combine, _ = self._draft(trace.tape)
+            drafts, combine, _ = sample.draft(trace.tape)
             program = build_program(graph, drafts, combine, trace.bare, trace.tape.batch_size)
         if key is not None and len(graph.guards) == guards:
             _recent.programs[key] = _Known(program, {} if self._is_random else checked)
@@ -244,23 +180,25 @@ class _Reader:
 
         The samples that hold the least and the greatest number meet any clipping that the trace has missed.
         """
-        rows = self._data.rows if traces_data else self._data.rows[:, :0]
-        caller = self._source.place, self._runs.data_type, *map(self._runs.weight_type, self._runs.leaves)
+        sample = self._sample
+        rows = sample.data.rows if traces_data else sample.data.rows[:, :0]
+        caller = sample.source.place, sample.runs.data_type, *map(sample.runs.weight_type, sample.runs.leaves)
         least, greatest = checked.get(caller, (math.inf, -math.inf))
         extremes = set()
         if rows.size and rows.flat[place := rows.argmin()] < least:
             least, extremes = rows.flat[place], {place // rows.shape[1]}
         if rows.size and rows.flat[place := rows.argmax()] > greatest:
             greatest, extremes = rows.flat[place], extremes | {place // rows.shape[1]}
-        others = rows[[index for index in sorted(extremes) if (rows[index] != self._row).any()]]
-        trace.check(self._source, self._plain_tape, others, caller in checked)
+        others = rows[[index for index in sorted(extremes) if (rows[index] != sample.row).any()]]
+        trace.check(sample.source, sample.plain_tape, others, caller in checked)
         checked[caller] = least, greatest
         return checked
 
     def _key(self, graph: Graph, tape: Any, bare: bool) -> Hashable | None:
-        source = self._source
+        sample = self._sample
+        source = sample.source
         # A device's program keeps the user's operators, whose settings may later change.
-        if source.transforms or source.device is None or not self._target.defers:
+        if source.transforms or source.device is None or not sample.target.defers:
             return None
         if any(map(has_random_template, tape.operations)):
             return None
@@ -271,90 +209,8 @@ class _Reader:
         except Opaque:
             return None
         arithmetic = (tuple(graph.steps.items()), tuple(graph.constants.items()), tuple(graph.guards.items()))
-        leaves = (graph.leaves, graph.first_variable, self._data.kind, rounding_of(graph).key())
-        return (self._target, leaves, arithmetic, content, tape.shots, bare)
-
-    def _followed_tape(self, data_type: ArrayType, variables: Any) -> tuple[Any, bool]:
-        """Run the function on `variables` that an autodiff follows, and a sample of `data_type`."""
-        runs, features = self._runs, len(self._row)
-
-        def constant(value: Any) -> Any:
-            value = runs.constant(value)
-            if not isinstance(value, np.ndarray):
-                return value
-            if "numpy" != self._library == data_type.library:
-                return held_as(value, ArrayType(self._library, value.dtype.name), runs.device)
-            return np.asarray(value)
-
-        if self._data_varies:
-            sample, variables = shaped_like_a_sample(self._data, variables[:features]), variables[features:]
-        else:
-            sample, variables = runs.sample(self._row, data_type), runs.differentiable(variables)
-        tape, bare = runs.build(sample, lambda leaf: leaf.cut(variables), constant)
-        autodiff.require_followed(tape.get_parameters(trainable_only=False))
-        return tape, bare
-
-    def _stops_gradients(self, data_type: ArrayType) -> bool:
-        """Whether the user's code stops or replaces a derivative on purpose."""
-
-        def run(variables: Any) -> tuple[list[Any], None]:
-            return self._followed_tape(data_type, variables)[0].get_parameters(trainable_only=False), None
-
-        if not (self._detaches or self._runs.has_autodiff()):
-            return False
-        graph = self._graph()
-        variables = real_array(graph, range(graph.first_variable, graph.leaves))
-        try:
-            taylor.by_autodiff(run, variables, self._library, 1, self._runs.device, lambda: False)
-        except Exception as error:  # any other error means that this autodiff cannot run the function
-            point = self._point[graph.first_variable :]
-            return isinstance(error, StoppedGradient) and not autodiff.lets_numbers_out(
-                run, point, self._library, self._runs.device
-            )
-        return False
-
-    def _by_autodiff(self, data_type: ArrayType, order: int) -> tuple[Program, None]:
-        graph, runs = self._graph(), self._runs
-        graph.pin_leaves(graph.leaves)
-        unchecked = [] if self._is_random else [self._plain_tape]
-
-        def run(variables: Any) -> tuple[list[Any], Any]:
-            tape, bare = self._followed_tape(data_type, variables)
-            if unchecked:  # the first run is at the weights themselves
-                require_same(tape, unchecked.pop(), bits=runs.fewest_bits())
-            drafts, combine, tapes = self._draft(tape)
-            if varying_observables(tapes) < varying_observables([tape]):
-                raise Untraceable("a transform moves trained coefficients out of it; remove that transform")
-            items: list[Any] = [item for draft in drafts for item in (*draft.gates, *draft.readouts)]
-            values = [value for item in items for value in item.parameters]
-            return values, (drafts, combine, bare, tape.batch_size)
-
-        variables = real_array(graph, range(graph.first_variable, graph.leaves))
-        is_intended = None if self._is_random else functools.partial(self._stops_gradients, data_type)
-        parameters, (drafts, *rest) = taylor.by_autodiff(
-            run, variables, self._library, order, runs.device, is_intended
-        )
-        replacements = iter(parameters)
-
-        def swap(items: list[Any]) -> list[Any]:
-            return [
-                item._replace(parameters=tuple(next(replacements) for _ in item.parameters)) for item in items
-            ]
-
-        drafts = [Draft(swap(draft.gates), swap(draft.readouts), draft.shots) for draft in drafts]
-        return build_program(graph, drafts, *rest), None
-
-    def _by_differences(self, order: int) -> tuple[Program, None]:
-        graph, runs = self._graph(), self._runs
-        graph.pin_leaves(graph.leaves)
-
-        def run(weights: Array) -> tuple[Any, bool]:
-            return runs.build(runs.sample(self._row), lambda leaf: leaf.cut(weights.copy()))
-
-        tape, bare = taylor.by_differences(run, real_array(graph, range(len(self._row), graph.leaves)), order)
-        require_same(tape, self._plain_tape, runs.fewest_bits())
-        drafts, combine, _ = self._draft(tape)
-        return build_program(graph, drafts, combine, bare, tape.batch_size), None
+        leaves = (graph.leaves, graph.first_variable, sample.data.kind, rounding_of(graph).key())
+        return (sample.target, leaves, arithmetic, content, tape.shots, bare)
 
 
 def _reason_and_place(error: Exception | None) -> tuple[str, tuple[str, int] | None]:
@@ -378,26 +234,9 @@ def _refusal(errors: dict[int, Exception]) -> Exception:
         error = errors[DIFFERENCES]
     if isinstance(error, Untraceable):
         refusal: Exception = ValueError(f"The circuit cannot be differentiated: {error}.")
-    elif isinstance(error, _CIRCUIT_ERRORS):
-        refusal = _explain(error, NO_DATA)
+    elif isinstance(error, CIRCUIT_ERRORS):
+        refusal = explained(error, NO_DATA)
     else:
         return error
     refusal.__cause__ = error
     return refusal
-
-
-def _explain(error: Exception, data: Data) -> Exception:
-    if "ArrayBox" in str(error) or "requires grad" in str(error) or "Concretization" in type(error).__name__:
-        return TypeError(
-            f"The circuit takes a weight out of its array library, which drops its derivative ({error}). "
-            "Replace math.*, np.*, float() and item() on weights by qp.math functions."
-        )
-    if not isinstance(error, IndexError | ValueError):
-        return TypeError(f"The circuit failed: {error}")
-    if data is NO_DATA:
-        return ValueError(f"The circuit failed: {error}")
-    return ValueError(
-        f"{error} (This arose on one sample of {data.name}. {data.name} has shape "
-        f"{(len(data.rows), *data.shape)} and is read as a batch along its first axis; check the number of "
-        "features.)"
-    )

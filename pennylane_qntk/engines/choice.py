@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.program import Program
-from pennylane_qntk.circuits.reader import Target
+from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.engines.compiled import engine as compiled
 from pennylane_qntk.engines.device import engine as device

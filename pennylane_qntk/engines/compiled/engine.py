@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.program import Program
-from pennylane_qntk.circuits.reader import Target
+from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.base import Cost, Request
 from pennylane_qntk.engines.compiled.lowering import is_native, is_native_or_channel

@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.program import Program
-from pennylane_qntk.circuits.reader import Target
+from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.engines.base import Cost, NotFinite, Request
 from pennylane_qntk.engines.device.shift_rules import runs_as_written
 from pennylane_qntk.engines.device.shifted import ShiftedCircuit

@@ -17,7 +17,7 @@ from qiskit_aer.library import SaveProbabilities
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.parameters import trains
-from pennylane_qntk.circuits.reader import Target
+from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.engines.device.shift_rules import runs_as_written
 from pennylane_qntk.engines.qiskit import density
 from pennylane_qntk.engines.qiskit.conversion import Transpiled, Transpiler, counts_of, measured_qubits

@@ -72,7 +72,7 @@ def paired(ours: Any, plain: Any) -> list[Pair]:
             return
         if kind is Real and type(other) is np.float64:
             pairs.append((owner, one, other))
-        elif kind is type(other) and _is_fixed_gate(kind):
+        elif _is_fixed_gate(kind) and type(other) is kind:
             if one.wires.labels != other.wires.labels:
                 raise _other_gates(other)
             for value, other_value in zip(one.data, other.data, strict=True):

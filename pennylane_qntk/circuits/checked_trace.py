@@ -47,6 +47,7 @@ class Trace:
             self._recorder = TorchRecorder(graph)
         # torch's and JAX's own traces show where a gradient stops. Traced NumPy arrays may not.
         self._knows_slopes = tracer != "numpy" or not runs.has_autodiff()
+        graph.avoids_kinks = tracer == "numpy" and not {"torch", "jax"}.isdisjoint(runs.libraries()[:-1])
         if not traces_data:
             graph.pin_leaves(self._features)
         try:
@@ -56,6 +57,7 @@ class Trace:
                 raise
         if graph.failure is not None:
             raise graph.failure
+        graph.avoids_kinks = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -56,6 +56,7 @@ class Graph:
         self.squares: dict[int, int] = {}
         self.rounding: Any = None  # the graph's `Rounding`, once it needs one
         self.failure: Untraceable | None = None
+        self.avoids_kinks = False  # because the tracer stands in for a library with other slopes there
         self.first_branch: tuple[str, int] | None = None  # in the user's code
         self.finished = False
         self._table = np.empty((0, 4), np.int64)

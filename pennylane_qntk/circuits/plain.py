@@ -91,9 +91,9 @@ class PlainRuns:
             return self._source.build(*args, **kwargs)
 
     def differentiable(self, variables: Any) -> Any:
-        """Return weights that autograd follows in a form that ``qp.numpy`` data does not make constant."""
-        is_mixed = self.data_type.library == "autograd" and isinstance(variables, Box)
-        return variables * qp.numpy.tensor(1.0) if is_mixed else variables
+        """Return weights that autograd follows as ``qp.numpy`` tensors, if the user's arrays are those."""
+        is_pennylanes = isinstance(variables, Box) and "autograd" in self.libraries()
+        return variables * qp.numpy.tensor(1.0) if is_pennylanes else variables
 
     def constant(self, value: Any) -> Any:
         """Return a copy of an argument that does not train."""

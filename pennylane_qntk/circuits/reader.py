@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from pennylane_qntk.arrays import Array
+from pennylane_qntk.circuits.agreement import Mismatch
 from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data
 from pennylane_qntk.circuits.checked_trace import Trace
 from pennylane_qntk.circuits.errors import Refused, SampleDependent, Unsupported, Untraceable
@@ -232,8 +233,14 @@ def _refusal(errors: dict[int, Exception]) -> Exception:
     error = errors[AUTODIFF]
     if isinstance(errors.get(DIFFERENCES), Untraceable) and not isinstance(error, Untraceable):
         error = errors[DIFFERENCES]
-    if isinstance(error, Untraceable):
-        refusal: Exception = ValueError(f"The circuit cannot be differentiated: {error}.")
+    if isinstance(error, Mismatch):
+        refusal: Exception = ValueError(
+            "The circuit cannot be differentiated: it has other gates or angles under autodiff than in a "
+            "plain call. Remove tests of the weights' type and updates in place that two names share, and "
+            "pass float64 if single precision loses many digits in it."
+        )
+    elif isinstance(error, Untraceable):
+        refusal = ValueError(f"The circuit cannot be differentiated: {error}.")
     elif isinstance(error, CIRCUIT_ERRORS):
         refusal = explained(error, NO_DATA)
     else:

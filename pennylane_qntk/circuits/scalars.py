@@ -123,6 +123,11 @@ class Real(Scalar):
         """Return the same value without a derivative."""
         return self.apply(f.STOP) if self.live else self
 
+    def note_kink(self) -> None:
+        """Note that a function has a kink where this number is zero."""
+        if self.graph.avoids_kinks and self.live and self.graph.pin(self.apply(f.EQUAL, 0.0).node):
+            self.graph.refuse("abs or clip is applied exactly at its kink")
+
     def _is_outcome_and(self, other: Any, value: float) -> bool:
         """Whether to skip a trivial step. Before the circuit, the sign of a zero or a NaN could matter."""
         return type(other) is float and other == value and bool(self.graph.flags[self.node] & LATE)

@@ -223,6 +223,11 @@ def test_an_entry_of_pennylane_data_is_updated_in_place():
     check(angles, qp.numpy.array(X, requires_grad=False), qp.numpy.array(W), "traced per sample")
 
 
+@pytest.mark.parametrize("convert", [qp.numpy.array, torch.tensor, jnp.array])
+def test_a_kink_has_the_slope_that_the_weights_library_gives_it(convert):
+    check(lambda x, w: abs(w) * x[0] + qp.math.clip(w, 0.0, 0.2) + 0.3, weights=convert(W * [0, 1, 1]))
+
+
 def test_pennylane_constants_and_functions_stay_traced():
     scale = qp.numpy.array([1.0, 2.0, 3.0], requires_grad=False)
     check(lambda x, w: qp.numpy.where(scale * x > 1, scale * w, qp.numpy.array([w[1], x[0], 0.5])))

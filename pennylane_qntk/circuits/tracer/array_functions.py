@@ -32,6 +32,7 @@ from pennylane_qntk.circuits.tracer.dtypes import (
     numbers_as,
     promoted_dtype,
     selected,
+    stopped,
 )
 from pennylane_qntk.circuits.tracer.ufuncs import absolute
 
@@ -105,6 +106,7 @@ def clipped(value: Any, low: Any, high: Any, slope_at_bounds: bool) -> Any:
         def clip(number: Any, limit: Any, side: float = side) -> Any:
             # The result is continuous, so it needs no care for how a near tie is decided.
             margin = (lifted(number, graph) - limit) * side
+            margin.note_kink()
             outside = margin.apply(f.LESS, 0.0)
             return selected(
                 outside if slope_at_bounds else outside + margin.apply(f.EQUAL, 0.0), limit, number
@@ -131,7 +133,7 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
     def is_close(one: Any, other: Any) -> Real:
         # A tolerance is there to keep ties away, so rounding needs no care.
         one, other = lifted(one, graph), lifted(other, graph)
-        distance, limit = absolute(one - other), absolute(other) * rtol + atol
+        distance, limit = absolute(stopped(one - other)), absolute(stopped(other)) * rtol + atol
         close = distance.apply(f.LESS, limit) + distance.apply(f.EQUAL, limit)
         if type(one) is Real and one.node in graph.norms:
             graph.norm_tests.add(close.node)

@@ -22,6 +22,7 @@ from pennylane_qntk.circuits.tracer.dtypes import (
     numbers_as,
     rounded_to,
     selected,
+    stopped,
     truncated,
 )
 
@@ -53,6 +54,7 @@ def minimum(a: Real, b: Any) -> Real:
 def absolute(a: Any) -> Any:
     if type(a) is Complex:
         return lifted(a.squared_modulus(), a.graph).modulus()
+    a.note_kink()
     size = a.apply(f.ABS)
     a.graph.squares[size.node] = (a * a).node
     return size
@@ -122,8 +124,12 @@ def _bits_and(a: Real, mask: Any) -> Real:
     return sum((_remainder(_floor_divide(a, bit), 2.0) * bit for bit in bits), a.lift(0.0))
 
 
+def _size(a: Any) -> Real:
+    return absolute(stopped(a))
+
+
 def _is_finite(a: Any) -> Real:
-    return absolute(a).apply(f.LESS, math.inf)
+    return _size(a).apply(f.LESS, math.inf)
 
 
 # Their results need no rounding: the dtype holds them already.
@@ -138,8 +144,8 @@ _SELECTING: Rules = {
     np.logical_or: lambda a, b: maximum(is_nonzero(a), is_nonzero(a.lift(b))),
     np.logical_xor: lambda a, b: 1.0 - equal(is_nonzero(a), is_nonzero(a.lift(b))),
     np.logical_not: lambda a: 1.0 - is_nonzero(a),
-    np.isnan: lambda a: 1.0 - absolute(a).apply(f.EQUAL, absolute(a)),
-    np.isinf: lambda a: absolute(a).apply(f.EQUAL, math.inf),
+    np.isnan: lambda a: 1.0 - _size(a).apply(f.EQUAL, _size(a)),
+    np.isinf: lambda a: _size(a).apply(f.EQUAL, math.inf),
     np.isfinite: _is_finite,
     np.maximum: maximum,
     np.minimum: minimum,

@@ -223,7 +223,8 @@ def _not_finite(data: Data, sample: int) -> NotFiniteError:
     where = "" if data is NO_DATA else f"{data.name}[{sample}] = {data.sample(data.rows[sample])} and "
     return NotFiniteError(
         f"The circuit's output or its derivative is not finite at {where}these weights. Check that the "
-        "pre-processing is defined there (arccos beyond 1, log or sqrt at 0, normalising a zero vector), and "
-        "rescale it. Merged Rot gates (qp.compile) and decomposed states also lack a derivative at special "
-        "weights, such as zeros: drop that transform, or move the weights slightly."
+        "pre-processing is defined there (arccos beyond 1, log or sqrt at 0, normalising a zero vector), "
+        "also in a branch that `where` drops, and rescale it. Merged Rot gates (qp.compile) and decomposed "
+        "states also lack a derivative at special weights, such as zeros: drop that transform, or move the "
+        "weights slightly."
     )

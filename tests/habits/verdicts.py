@@ -89,6 +89,9 @@ def _finding(script, variables, expected, quantity, jit):
     if not np.all(abs(actual - wanted) <= allowed):
         allowed = allowed + 4 * _rounding_noise(script, variables, expected, quantity)
     wrong = np.flatnonzero(~np.all(abs(actual - wanted) <= allowed, axis=1))
+    wrong = np.array(
+        [row for row in wrong if not _is_more_precise(script, variables, quantity, row, actual, wanted)]
+    )
     if not len(wrong):
         return "right", ""
     return (
@@ -116,6 +119,21 @@ def _rounding_noise(script, variables, expected, quantity):
                 before = getattr(expected, quantity).reshape(len(data), -1)[row]
                 noise[row] = max(noise[row, 0], abs(getattr(moved, quantity).ravel() - before).max())
     return noise
+
+
+def _is_more_precise(script, variables, quantity, row, actual, wanted):
+    """Whether a row is the plain QNode's with double weights, and only rounding sets the single ones apart.
+
+    ``sin(w + 255)`` loses three digits in float32 that no nudge of the weights reveals.
+    """
+    data, weights = variables["arguments"]()
+    doubled = weights.double() if script.weight_library == "torch" else weights.astype(float)
+    try:
+        precise = reference(script, variables["circuit"], samples_of(data)[row : row + 1], doubled)
+    except NoReference:
+        return False
+    values, scale = getattr(precise, quantity).ravel(), precise.scales[0]
+    return abs(values - actual[row]).max() <= 1e-8 * scale and abs(values - wanted[row]).max() <= 1e-4 * scale
 
 
 def _failure(label, error):

@@ -235,3 +235,32 @@ def test_the_tutorial_shows_which_circuits_have_a_limit(run_tutorial):
     assert_within_error(scans["one shared angle"].kurtosis.slope, 0, 0.03)
     for name in "entangled", "entangled, three layers":
         assert scans[name].kurtosis.slope.value < -0.85 and scans[name].meta_kernel.slope.value > -0.5
+
+
+def sampled_rotations(width):
+    return rotations(width, quantum_device=qp.device("default.qubit", shots=2, seed=0))
+
+
+@pytest.mark.filterwarnings("ignore:Setting shots on device")
+def test_shots_in_the_last_layer_leave_no_bias():
+    drawn = pq.ensemble(sampled_rotations(2), draws=3000, seed=0)(X).preactivations
+    scan = pq.width_scan(sampled_rotations, [1, 2], draws=3000, meta_kernel=False, seed=0)(X[:1])
+    for (value, error), expected in (
+        (drawn.two_point(), np.cos(X - X.T) / 2),
+        (drawn.four_point(), 3 / 16),
+        (drawn.kurtosis(), 0.75),
+        (drawn.product_covariance(), np.eye(2) / 8),
+        (drawn.orthogonality(), 0),
+        ((scan.kurtosis.values, scan.kurtosis.errors), [1.5, 0.75]),
+    ):
+        assert np.all(abs(value - expected) < 4 * error)
+        assert np.all(error < 0.2 * np.max(expected) + 0.1 * (np.max(expected) == 0))
+
+
+@pytest.mark.filterwarnings("ignore:Setting shots on device")
+def test_shots_are_refused_where_repeats_cannot_remove_their_bias():
+    with pytest.raises(ValueError, match="meta_kernel=False"):
+        pq.width_scan(sampled_rotations, [1, 2], draws=5)(X)
+    network = torch.nn.Sequential(sampled_rotations(1), rotations(1))
+    with pytest.raises(ValueError, match="Shots before the last layer"):
+        _ = pq.ensemble(network, draws=5)(X).preactivations

@@ -41,7 +41,7 @@ class Initializations:
         shape, features = finite_array(inputs, "X").shape, self.layers[0].in_features
         if shape[1:] != (features,) or not shape[0]:
             raise ValueError(f"X has shape {shape}. Pass a batch of shape (N, {features}).")
-        self._inputs, is_widened = _checked_inputs(self.layers, inputs)
+        self._inputs, is_widened, self.is_exact = _checked_inputs(self.layers, inputs)
         generator = as_generator(seed)
         self._parameters = [_drawn_parameters(layer, draws, generator, is_widened) for layer in self.layers]
 
@@ -56,6 +56,11 @@ class Initializations:
 
         The shape is ``(3, draws, N)``. Parameters are weighted by their `HybridLayer.relative_rates`.
         """
+        if not self.is_exact:
+            raise ValueError(
+                "Shots would bias the size of the meta-kernel. Pass meta_kernel=False, or build the model on "
+                "a device without shots."
+            )
         with torch.enable_grad():
             chunks = [self._diagonals(*chunk) for chunk in self._chunks()]
         return torch.cat(chunks, 1).double().numpy().reshape(3, self._draws, -1)
@@ -103,13 +108,21 @@ class Initializations:
         return torch.stack([outputs, kernels, meta_kernels]).detach()
 
 
-def _checked_inputs(layers: list[HybridLayer], inputs: Any) -> tuple[Any, bool]:
-    """Refuse layers that mix samples. Return the inputs, and whether double precision changes nothing."""
+def _checked_inputs(layers: list[HybridLayer], inputs: Any) -> tuple[Any, bool, bool]:
+    """Refuse layers that mix samples, and shots before the last layer.
+
+    Return the inputs, whether double precision changes nothing, and whether the last layer has no shots.
+    """
     network = torch.nn.Sequential(*layers)
     network.idle = torch.nn.Parameter(torch.zeros(()))  # every layer may be frozen
     model, call = ModuleModels(network, Options(progress=False))([inputs], {})
     known = model.probe(call.data)
-    return known.batch(call.data).cpu(), known.function.is_widened
+    if not model.is_exact and not all(circuit.is_exact for circuit, *_ in model.readings(call.data)[:-1]):
+        raise ValueError(
+            "Shots before the last layer would bias its statistics, since a circuit is not linear in its "
+            "inputs. Build the earlier layers on a device without shots."
+        )
+    return known.batch(call.data).cpu(), known.function.is_widened, model.is_exact
 
 
 def _drawn_parameters(layer: HybridLayer, draws: int, generator: Any, is_widened: bool) -> dict[str, Any]:

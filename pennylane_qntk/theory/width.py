@@ -11,6 +11,8 @@ from pennylane_qntk.theory.moments import covariance_of
 
 # With two draws, leaving one out leaves no variance.
 FEWEST_DRAWS = 3
+# The most expectation values in one product.
+FACTORS = 4
 # Expectation values that are zero in theory come out below this, as do relative spreads.
 _ROUNDING = 1e-13
 _PAIRINGS = ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2))
@@ -31,7 +33,8 @@ class Preactivations:
     leaves far less noise than drawing them. Every result is an `Estimate`.
 
     Args:
-        expectations: ``q``, shape ``(draws, N, width)``, from independent draws.
+        expectations: ``q``, shape ``(draws, N, width)``, from independent draws. With shots, stack four
+            measurements of the same draws along a new first axis, one for each factor of a product.
         weight_variance: ``C_W``; each entry of ``W`` has variance ``C_W / width``.
         bias_variance: ``C_b``, the variance of ``b``.
 
@@ -42,7 +45,10 @@ class Preactivations:
     """
 
     def __init__(self, expectations: Any, weight_variance: float = 1.0, bias_variance: float = 0.0) -> None:
-        self.expectations = np.array(finite_array(expectations, "expectations"))
+        given = np.array(finite_array(expectations, "expectations"))
+        is_repeated = given.ndim == 4 and len(given) == FACTORS
+        self._factors = list(given) if is_repeated else [given] * FACTORS
+        self.expectations = given.mean(0) if is_repeated else given
         shape = self.expectations.shape
         if len(shape) != 3 or shape[0] < FEWEST_DRAWS or 0 in shape:
             raise ValueError(
@@ -55,11 +61,12 @@ class Preactivations:
 
     def two_point(self) -> Estimate:
         """Return ``E[z_i(a) z_i(b)] = C_W E[G_ab] + C_b``, shape ``(N, N)``. Between neurons it is zero."""
-        q = self.expectations
+        q, again = self._factors[:2]
         mean, spread = np.empty((2, self.samples, self.samples))
         with quiet_blas(q.size * self.samples):
             for a in range(self.samples):
-                row = (q @ q[:, a, :, None])[..., 0] / self.width
+                row = q @ again[:, a, :, None]
+                row = (row if again is q else (row + again @ q[:, a, :, None]) / 2)[..., 0] / self.width
                 mean[a], spread[a] = row.mean(0), row.std(0, ddof=1)
         return Estimate(
             self.weight_variance * mean + self.bias_variance,
@@ -80,7 +87,7 @@ class Preactivations:
         for column, (a, b, c, d) in enumerate(_PAIRINGS):
             if labels[a] == labels[b] and labels[c] == labels[d]:
                 left[:, column] = self._products(rows[a], rows[b]).mean(1)
-                right[:, column] = self._products(rows[c], rows[d]).mean(1)
+                right[:, column] = self._products(rows[c], rows[d], 1).mean(1)
         return jackknife(
             lambda x, y, xy: self.weight_variance**2 * (xy - x * y).sum(1), left, right, left * right
         )
@@ -91,16 +98,20 @@ class Preactivations:
         This is the four-point function in units of the two-point one, so it does not fall merely because
         expectation values shrink with more qubits.
         """
-        scale = self.weight_variance * np.mean(self.expectations**2, axis=2) + self.bias_variance
-        mean = scale.mean(0)
+        squares = np.array([np.mean(self._factors[k] * self._factors[k + 1], axis=2) for k in (0, 2)])
+        scale = self.weight_variance * squares + self.bias_variance
+        mean = scale.mean((0, 1))
         if (mean <= self.weight_variance * _ROUNDING**2).any():
             raise ValueError(
                 f"The preactivation of sample {np.argmin(mean)} is zero in every draw, so it has no "
-                "kurtosis. Choose observables that see the state, and a weight_variance above zero."
+                "kurtosis. Choose observables that see the state, a weight_variance above zero, and enough "
+                "shots if there are any."
             )
         shift = scale / mean - 1
-        shift[:, np.abs(shift).max(0) < _ROUNDING] = 0
-        return jackknife(lambda x, xx: np.mean(3 * (xx - x * x) / (1 + x) ** 2, axis=1), shift, shift**2)
+        shift[..., np.abs(shift).max((0, 1)) < _ROUNDING] = 0
+        return jackknife(
+            lambda x, xx: np.mean(3 * (xx - x * x) / (1 + x) ** 2, axis=1), shift.mean(0), shift.prod(0)
+        )
 
     def product_covariance(self, samples: Any = (0, 0, 0, 0)) -> Estimate:
         """Return ``Cov(q_j(a) q_j(b), q_k(c) q_k(d))``, shape ``(width, width)``.
@@ -108,7 +119,7 @@ class Preactivations:
         The theorem's orthogonality condition says that this matrix is diagonal.
         """
         a, b, c, d = self._rows(samples)
-        return covariance_of(self._products(a, b), self._products(c, d))
+        return covariance_of(self._products(a, b), self._products(c, d, 1))
 
     def orthogonality(self, samples: Any = (0, 0, 0, 0)) -> Estimate:
         """Return the off-diagonal sum of `product_covariance`, in units of its diagonal's.
@@ -118,7 +129,7 @@ class Preactivations:
         samples, the unit is the geometric mean of each pair's own.
         """
         a, b, c, d = self._rows(samples)
-        left, right = self._products(a, b), self._products(c, d)
+        left, right = self._products(a, b), self._products(c, d, 1)
         unit = min(np.abs(self.expectations).max(), 1)
         if unit < _ROUNDING or min(np.abs(left).max(), np.abs(right).max()) < _ROUNDING * unit**2:
             raise ValueError(
@@ -130,11 +141,17 @@ class Preactivations:
             units = (xx - (x * x).sum(1)) * (yy - (y * y).sum(1))
             return (crossed - _off_diagonal(x, y)) / np.sqrt(units)
 
-        return jackknife(ratio, left, right, (left**2).sum(1), (right**2).sum(1), _off_diagonal(left, right))
+        squares = (left * self._products(a, b, 1)).sum(1), (right * self._products(c, d)).sum(1)
+        if min(square.mean() for square in squares) <= 0:
+            raise ValueError("Shot noise hides how the products vary. Use more shots or more draws.")
+        return jackknife(ratio, left, right, *squares, _off_diagonal(left, right))
 
-    def _products(self, a: int, b: int) -> Array:
-        """Return ``q_j(a) q_j(b)`` less its mean, which would cost the covariances their digits."""
-        products = self.expectations[:, a] * self.expectations[:, b]
+    def _products(self, a: int, b: int, pair: int = 0) -> Array:
+        """Return ``q_j(a) q_j(b)`` less its mean, which would cost the covariances their digits.
+
+        With shots, each `pair`, 0 or 1, has two measurements of its own.
+        """
+        products = self._factors[2 * pair][:, a] * self._factors[2 * pair + 1][:, b]
         return products - products.mean(0)
 
     def _rows(self, samples: Any) -> list[int]:

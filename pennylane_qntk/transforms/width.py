@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.arrays import one_of, whole_number
 from pennylane_qntk.theory.estimates import PowerLaw
-from pennylane_qntk.theory.width import FEWEST_DRAWS, Preactivations, WidthScan, meta_kernel_sizes
+from pennylane_qntk.theory.width import FACTORS, FEWEST_DRAWS, Preactivations, WidthScan, meta_kernel_sizes
 
 if TYPE_CHECKING:
     from pennylane_qntk.nn.initializations import Initializations
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def preactivations_of(drawn: "Initializations") -> Preactivations:
     last = drawn.layers[-1]
-    return Preactivations(drawn.expectations(), last.weight_variance, last.bias_variance)
+    measured = drawn.expectations() if drawn.is_exact else [drawn.expectations() for _ in range(FACTORS)]
+    return Preactivations(measured, last.weight_variance, last.bias_variance)
 
 
 def width_scan(
@@ -62,9 +63,9 @@ def width_scan(
         generator, ensembles, meta_sizes = as_generator(seed), [], []
         for width in sizes:
             drawn = Initializations(build(width), X, draws, generator)
-            ensembles.append(preactivations_of(drawn))
             if meta_kernel:
                 meta_sizes.append(meta_kernel_sizes(*drawn.diagonals()))
+            ensembles.append(preactivations_of(drawn))
         kurtosis = PowerLaw(sizes, [found.kurtosis() for found in ensembles], "excess kurtosis")
         if not meta_kernel:
             return WidthScan(kurtosis, None, None, tuple(ensembles))

@@ -16,6 +16,7 @@ from autograd.numpy.numpy_vjps import nograd_functions
 from autograd.tracer import trace
 
 from pennylane_qntk.arrays import Array
+from pennylane_qntk.results.layout import Layout
 
 Shape = tuple[int, ...]
 
@@ -33,9 +34,12 @@ class _Operation(NamedTuple):
     constant: list[Shape]
     result: Shape | None
 
-    def stretches(self, targets: Shape) -> bool:
+    def stretches(self, targets: Shape, outputs: Shape) -> bool:
         """Whether it repeats the targets or the outputs to make their shapes fit."""
         for shape in self.varying if targets in self.constant else ():
+            # With one target for each output, only a dropped axis is a slip: ``z.T - y`` means all pairs.
+            if targets == outputs and (len(shape) >= len(targets) or math.prod(shape) != math.prod(targets)):
+                continue
             axes = zip(reversed(shape), reversed(targets), strict=False)
             if shape and all(a == b or 1 in (a, b) for a, b in axes):
                 common = np.broadcast_shapes(shape, targets)
@@ -45,25 +49,31 @@ class _Operation(NamedTuple):
         return False
 
 
-def without_broadcasting(loss: Any, targets: Array, shape: Shape) -> Array:
+def without_broadcasting(loss: Any, targets: Array, layout: Layout) -> Array:
     """Return `targets`, with axes of length one added or dropped if `loss` needs that to pair them.
 
-    Targets that it would broadcast against outputs of `shape` in any case are refused.
+    Integers become floats if it fails on them. Targets that it would broadcast in any case are refused.
     """
-    if targets.shape in (shape, ()):
+    shape, is_integer = layout.shape, targets.dtype.kind in "iu"
+    if not targets.shape or (targets.shape == shape and 1 not in shape and not is_integer):
         return targets
-    outputs, is_broadcast = np.linspace(0.25, 0.75, math.prod(shape)).reshape(shape), False
-    for candidate in _reshaped(targets, shape):
+    outputs, is_broadcast = layout.outputs(np.linspace(0.25, 0.75, layout.rows)), False
+    candidates = [
+        *_reshaped(targets, shape),
+        *(_reshaped(targets.astype(float), shape) if is_integer else ()),
+    ]
+    for candidate in candidates:
         operations = _operations(loss, outputs, candidate)
         if operations is None:
             continue
-        if candidate.shape == shape or not any(step.stretches(candidate.shape) for step in operations):
+        if not any(step.stretches(candidate.shape, shape) for step in operations):
             return candidate
         is_broadcast = True
     if is_broadcast:
         raise ValueError(
             f"y has shape {targets.shape}, which loss would broadcast against the outputs, of shape {shape}. "
-            f"Give one target for each. If you mean to repeat y, pass np.broadcast_to(y, {shape})."
+            "Give one target for each, and keep the two in one shape inside the loss. If you mean to repeat "
+            f"y, pass np.broadcast_to(y, {shape})."
         )
     return targets
 
@@ -73,7 +83,7 @@ def _reshaped(targets: Array, shape: Shape) -> Iterator[Array]:
     squeezed = targets.squeeze()
     if squeezed.shape == tuple(size for size in shape if size != 1):
         yield targets.reshape(shape)
-    elif squeezed.shape != targets.shape and squeezed.shape == shape[:1]:
+    if squeezed.shape != targets.shape and squeezed.shape == shape[:1]:
         yield squeezed
 
 

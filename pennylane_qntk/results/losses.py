@@ -66,7 +66,7 @@ def read_targets(loss: Any, y: Any, layout: Layout) -> Array | None:
         finite_array(y, "y")
         given = to_numpy(y, "y")
         targets = given.astype(float if given.dtype.kind == "f" else given.dtype)
-        return without_broadcasting(loss, targets, layout.shape)
+        return without_broadcasting(loss, targets, layout)
     targets = _class_probabilities(y, layout) if loss == "cross_entropy" else layout.targets(y)
     if (outside := targets[(targets < 0) | (targets > 1)]).size:
         raise ValueError(

@@ -112,6 +112,28 @@ def test_an_axis_of_length_one_never_makes_a_loss_broadcast(loss, function, y):
     assert_close(losses(function, loss, y), losses(one_output, "sum", Y))
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: ((z.squeeze() - y) ** 2).mean(),
+        lambda z, y: ((z[:, 0] - y) ** 2).mean(),
+        lambda z, y: torch.nn.functional.mse_loss(z.flatten(), y),
+    ],
+    ids=["squeeze", "column", "torch"],
+)
+def test_a_loss_that_drops_an_axis_of_the_outputs_still_pairs_them(loss):
+    z = np.array([qnode()(x, W) for x in X])
+    assert_close(losses(column_output, loss, Y[:, None])[0], np.mean((z - Y) ** 2))
+
+
+def test_a_loss_over_all_pairs_keeps_its_meaning():
+    z = np.array([qnode()(x, W) for x in X])
+    start = losses(column_output, lambda z, y: ((z.T - y) ** 2).mean(), Y[:, None])[0]
+    assert_close(start, np.mean(np.subtract.outer(z, Y) ** 2))
+    with refused("would broadcast"):
+        losses(column_output, lambda z, y: ((z - y) * (z[:, 0] - y)).mean(), Y[:, None])
+
+
 def test_a_loss_that_takes_care_of_the_shapes_gets_y_as_it_is():
     expected = losses(one_output, "sum", Y)
     assert_close(losses(one_output, lambda z, y: ((z - y[:, 0]) ** 2).sum() / 2, Y[:, None]), expected)

@@ -16,6 +16,7 @@ from pennylane_qntk.engines.circuit_model import NotFiniteError
 from pennylane_qntk.engines.memory import TooLarge, require
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.nn.module_model import ModuleModels
+from pennylane_qntk.results.broadcasting import without_broadcasting
 from pennylane_qntk.results.history import History, Record, record_bytes
 from pennylane_qntk.results.layout import Layout, View
 from pennylane_qntk.results.measurement import Measurement, jacobians_held, measure
@@ -97,6 +98,10 @@ class KernelMonitor:
             call.originals,
         )
         self._targets = None if self._y is None else layout.targets(_one_hot(self._y, layout.shape))
+        if self._y is not None and callable(loss):
+            dtype = np.int64 if self._y.dtype.kind in "iu" else complex if layout.is_complex else float
+            with torch.device(self._view.convert(np.zeros(0)).device):  # the loss may hold tensors there
+                self._y = without_broadcasting(loss, self._y.astype(dtype), layout)
         if self._targets is not None and not start.is_exact:  # a faulty loss should cost no shots
             self._loss_of(layout.stand_in())
         self._records: list[Record] = []
@@ -224,9 +229,8 @@ class KernelMonitor:
             descent = Descent(learning_rate=1, n_outputs=layout.rows, loss=self._loss)  # type: ignore[arg-type]
             return float(descent.loss_of(outputs - targets))
         assert self._y is not None
-        y = layout.outputs(targets) if self._y.size == math.prod(layout.shape) else self._y.astype(np.int64)
         with torch.no_grad():
-            return float(self._loss(convert(layout.outputs(outputs).copy()), convert(y.copy())))
+            return float(self._loss(convert(layout.outputs(outputs).copy()), convert(self._y.copy())))
 
 
 def _kernel_rows(record: Record, samples: range, width: int) -> Array:

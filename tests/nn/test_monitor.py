@@ -157,3 +157,20 @@ def test_divergence_warns_and_does_not_stop_the_loop():
 def test_bad_settings_are_refused_at_once(settings, message):
     with pytest.raises(ValueError, match=message):
         KernelMonitor(nn.Linear(2, 2), None, X, **settings)
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1)], ids=str)
+def test_a_loss_of_ones_own_gets_the_targets_that_it_pairs(shape):
+    model, functional = nn.Linear(2, 1).double(), nn.functional
+    z = model(X).detach().numpy()[:, 0]
+    squared = np.mean((z - LABELS.numpy()) ** 2)
+    logistic = np.mean(np.log1p(np.exp(z)) - z * LABELS.numpy())
+    for loss, expected in (
+        (lambda z, y: ((z[:, 0] - y) ** 2).mean(), squared),
+        (lambda z, y: ((z - y) ** 2).mean(), squared),
+        (lambda z, y: functional.binary_cross_entropy_with_logits(z.squeeze(1), y), logistic),
+        (nn.BCEWithLogitsLoss(), logistic),
+        (lambda z, y: functional.cross_entropy(torch.cat([0 * z, z], 1), y), logistic),
+    ):
+        monitor = KernelMonitor(model, None, X, LABELS.reshape(shape), loss=loss)
+        assert monitor.latest["loss"] == pytest.approx(expected)

@@ -82,8 +82,7 @@ def to_numpy(value: Any, name: str) -> Array:
         value = value.tolist()
     if isinstance(value, list | tuple) and _needs_converting_by_item(value):
         value = [to_numpy(item, name) for item in value]
-    if np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries. Drop or fill them.")
+    require_unmasked(value, name)
     try:
         array = np.asarray(value)
         if array.dtype == object:  # pandas gives this for columns of mixed or nullable types
@@ -108,6 +107,12 @@ def _needs_converting_by_item(values: Sequence[Any]) -> bool:
         for item in values
         if type(item) is not float
     )
+
+
+def require_unmasked(value: Any, name: str) -> None:
+    """Refuse an array with masked entries, whose hidden values a conversion would bring back."""
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Drop or fill them.")
 
 
 def require_concrete(value: Any, name: str) -> None:

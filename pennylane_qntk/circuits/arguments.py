@@ -102,17 +102,17 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
     return Data(rows.view(np.float64), shape, array_type(value, given), name, columns, index)
 
 
-def require_same_index(data: Data, targets: Any) -> None:
-    """Refuse pandas targets whose index is not that of the data.
+def require_same_index(data_index: Any, data_name: str, targets: Any, name: str = "y") -> None:
+    """Refuse pandas targets whose index is not that of the data, which is None if it has none.
 
     They are not aligned, because one index may have been reset while the order was kept.
     """
-    index = None if data.row_index is None else row_index(targets)
-    if index is not None and len(index) == len(data.row_index) and not index.equals(data.row_index):
+    index = None if data_index is None else row_index(targets)
+    if index is not None and len(index) == len(data_index) and not index.equals(data_index):
         raise ValueError(
-            f"y and {data.name} have different indices, which begin {list(index[:5])} and "
-            f"{list(data.row_index[:5])}. Pass y.loc[{data.name}.index] to pair them by label, or "
-            "y.to_numpy() to pair them by position."
+            f"{name} and {data_name} have different indices, which begin {list(index[:5])} and "
+            f"{list(data_index[:5])}. Pass {name}.loc[{data_name}.index] to pair them by label, or "
+            f"{name}.to_numpy() to pair them by position."
         )
 
 

@@ -14,9 +14,9 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from pennylane_qntk.arrays import Array, finite_array, one_of, positive_number, whole_number
-from pennylane_qntk.circuits.arguments import AUTO
-from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name
+from pennylane_qntk.arrays import Array, finite_array, one_of, positive_number, require_unmasked, whole_number
+from pennylane_qntk.circuits.arguments import AUTO, leaves_of, require_same_index
+from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name, row_index
 from pennylane_qntk.circuits.source import qnode_source
 from pennylane_qntk.engines import pickling
 from pennylane_qntk.engines.traits import own_stream, traits_of, without_facade
@@ -84,6 +84,7 @@ class _NoisyKernelModel(BaseEstimator):
         held_out_error = None
         if X_test is not None:
             check_consistent_length(X_test, y_test)
+            _check_rows(X_test, "X_test", y_test=y_test)
             targets = self._encode(_in_order(y_test, self._target_columns, "y_test"))
             if targets[0].size != outputs:
                 raise ValueError(f"y_test has {targets[0].size} outputs, but the fit had {outputs}.")
@@ -179,10 +180,12 @@ class _NoisyKernelModel(BaseEstimator):
     def _training_data(self, X: Any, y: Any, **options: Any) -> Any:
         self.__dict__.pop("dual_coef_", None)  # a failed refit must not pair old coefficients with new data
         X = as_frame(X)
+        _check_rows(X, "X", y=y)
         self._columns, self._target_columns = column_names(X), column_names(y)
         return validate_data(self, X, y, allow_nd=not self._is_precomputed(), **options)
 
     def _test_data(self, X: Any) -> Array:
+        _check_rows(X, "X")
         X = _in_order(as_frame(X), self._columns, "X")
         return validate_data(self, X, allow_nd=not self._is_precomputed(), reset=False)
 
@@ -190,6 +193,7 @@ class _NoisyKernelModel(BaseEstimator):
         """Return the labels for a score. Faults in them show here, before any circuit runs."""
         check_is_fitted(self)
         check_consistent_length(X, y, sample_weight)
+        _check_rows(X, "X", y=y, sample_weight=sample_weight)
         if sample_weight is not None:
             finite_array(sample_weight, "sample_weight")
         return _in_order(y, self._target_columns, "y")
@@ -320,6 +324,14 @@ class _NoisyKernelModel(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "kernel": pickle.loads(state["kernel"])})
+
+
+def _check_rows(X: Any, data_name: str, **columns: Any) -> None:
+    """Refuse what scikit-learn's conversion would drop unseen: masks, and indices that are not the data's."""
+    for name, values in {data_name: X, **columns}.items():
+        require_same_index(row_index(as_frame(X)), data_name, values, name)
+        for part in leaves_of(values):
+            require_unmasked(part, name)
 
 
 def _in_order(table: Any, fitted: Names | None, name: str) -> Any:

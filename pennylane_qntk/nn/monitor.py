@@ -88,7 +88,7 @@ class KernelMonitor:
             copied(x.detach() if torch.is_tensor(x) else to_numpy(x, "x")),
             None if y is None else to_numpy(y, "y").copy(),
         )
-        require_same_index(read_data(x, "x"), y)
+        require_same_index(read_data(x, "x").row_index, "x", y)
 
         start, call = self._models([self._x], {}, evaluation=True)
         signature = start.signature(call.data, call.weights)

@@ -127,7 +127,7 @@ def _naming(ansatz: str) -> Iterator[None]:
 
 def _checked_targets(problem: Problem, *, y: Any, warmup: int) -> Array:
     """Return the flat targets, or refuse a start that could not be forecast. No circuit runs."""
-    require_same_index(problem.data, y)
+    require_same_index(problem.data.row_index, problem.data.name, y)
     targets = problem.layout(problem.data).targets(y)
     require_room(problem, has_targets=True)
     jacobians = (1 + warmup + bool(warmup)) * problem.model.measurement_runs

@@ -50,7 +50,7 @@ def apply(model: Any, compute: Computation, keywords: Sequence[str], options: di
         call_options = {name: kwargs.pop(name) for name in keywords if name in kwargs}
         bound_model, call = models(args, kwargs)
         if "y" in call_options:
-            require_same_index(call.data, call_options["y"])
+            require_same_index(call.data.row_index, call.data.name, call_options["y"])
         with one_run(bound_model) as ledger:
             ledger.call = ledger.call or (compute, call_options, args, kwargs)
             if check_call is not None:

@@ -180,7 +180,7 @@ class Ensemble:
         problem, rows = self._problem, self.n_outputs
         rate, loss = one_rate(learning_rate, "An ensemble"), squared_loss(loss, "An ensemble")
         descent = Descent(learning_rate=rate, n_outputs=rows, loss=loss, flow=flow)
-        require_same_index(self._data, y)
+        require_same_index(self._data.row_index, self._data.name, y)
         targets = self._layout.targets(y)
         if not problem.model.is_exact:
             raise ValueError(

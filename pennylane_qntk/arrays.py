@@ -6,7 +6,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,23 @@ class ArrayType(NamedTuple):
 
 
 NUMPY_DOUBLE = ArrayType("numpy", "float64")
+
+
+class ScalarWeight(np.float64):
+    """A scalar among a result's weights. Unlike a plain one, it trains beside arrays when passed back."""
+
+    __module__ = "numpy"  # from which PennyLane tells a value's array library
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return scalar_or_array, (np.array(self),)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def scalar_or_array(weights: Any) -> Any:
+    """Return a NumPy array without axes as a `ScalarWeight`, and anything else unchanged."""
+    return ScalarWeight(weights) if type(weights) is np.ndarray and not weights.ndim else weights
 
 
 def array_type(value: Any, converted: Array) -> ArrayType:

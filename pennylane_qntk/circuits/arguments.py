@@ -11,10 +11,12 @@ from pennylane_qntk.arrays import (
     NUMPY_DOUBLE,
     Array,
     ArrayType,
+    ScalarWeight,
     array_type,
     finite_array,
     library_of,
     require_concrete,
+    scalar_or_array,
     to_numpy,
 )
 from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name, row_index
@@ -205,8 +207,7 @@ class Call:
         def place(leaf: Any) -> Any:
             if type(leaf) is not Leaf:
                 return leaf
-            # An array without axes still trains when it is passed back, which a NumPy scalar would not.
-            return leaf.cut(weights) if leaf.shape else weights[..., leaf.start]
+            return leaf.cut(weights) if leaf.shape else scalar_or_array(weights[..., leaf.start])
 
         trees = tuple(map_leaves(self.slots[name], place) for name in self.trained)
         return trees[0] if len(trees) == 1 else trees
@@ -379,7 +380,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _kind(leaf: Any) -> str:
-    if type(leaf) is np.ndarray and leaf.dtype.kind == "f":
+    if type(leaf) in (np.ndarray, ScalarWeight) and leaf.dtype.kind == "f":
         return "float array"
     if isinstance(leaf, float | np.floating):
         return "float"

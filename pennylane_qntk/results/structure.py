@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pennylane_qntk.arrays import scalar_or_array
+
 
 @dataclasses.dataclass(frozen=True)
 class Place:
@@ -35,7 +37,9 @@ def structure_of(unflatten: Callable[[Any], Any], size: int) -> Any:
 
 def unflatten(structure: Any, weights: Any) -> Any:
     """Give flat weights, with any leading axes, this form."""
-    return mapped(structure, lambda leaf: leaf.cut(weights) if isinstance(leaf, Place) else leaf)
+    return mapped(
+        structure, lambda leaf: scalar_or_array(leaf.cut(weights)) if isinstance(leaf, Place) else leaf
+    )
 
 
 def paired(structure: Any, weights: Any) -> Iterator[tuple[Place, Any]]:

@@ -1,5 +1,9 @@
 """An argument means what it would in a plain call, or the error says why it cannot."""
 
+import copy
+import json
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,12 +42,16 @@ def test_numpy_scalars_train_where_python_floats_would():
     assert_close(pq.jacobian(circuit)(X, W[0], float(W[1]), W[2]), ONE_OUTPUT.jacobian)
 
 
-def test_an_array_without_axes_trains_and_comes_back_as_one(tmp_path):
+def test_an_array_without_axes_comes_back_as_a_number_that_still_trains(tmp_path):
     future = pq.forecast(SCALED, learning_rate=0.1)(X, W, np.array(1.0), y=Y)
     pq.save(future, tmp_path / "future")
     expected = np.column_stack([ONE_OUTPUT.jacobian, ONE_OUTPUT.jacobian @ W])
     for result in (future, pq.load(tmp_path / "future")):
-        assert_close(pq.jacobian(SCALED)(X, *result.weights(0)), expected)
+        weights = result.weights(0)
+        for w, scale in (weights, copy.deepcopy(weights), pickle.loads(pickle.dumps(weights))):
+            assert json.dumps(scale) == "1.0"
+            assert_close(pq.jacobian(SCALED)(X, w, scale), expected)
+            assert_close(qnode(lambda angle: one_output(X[0], [angle] * 3))(scale), qnode()(X[0], np.ones(3)))
 
 
 def overlap(weights, left, right):

@@ -134,6 +134,14 @@ def promoted(*batches: Data) -> list[Data]:
     ]
 
 
+class ArgumentNames(NamedTuple):
+    """The arguments of a call, apart from the data: those that train, the rest, and those passed by name."""
+
+    trained: list[str]
+    constant: list[str]
+    keywords: list[str]
+
+
 class Call:
     """One call's arguments, with holes where the data and the weights go."""
 
@@ -176,6 +184,11 @@ class Call:
                 f"None of the arguments {list(self.slots)} holds weights to train. Pass them as floating "
                 "arrays, name them with argnums=, or pass inputs=None if the circuit takes no data."
             )
+
+    @property
+    def names(self) -> ArgumentNames:
+        constant = [name for name in self.slots if name not in (self.data_name, *self.trained)]
+        return ArgumentNames(self.trained, constant, list(self.slots)[self.positional :])
 
     @property
     def library(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, whole_number
 from pennylane_qntk.blas import quiet_blas
+from pennylane_qntk.circuits.arguments import ArgumentNames
 from pennylane_qntk.results.layout import Layout, View
 
 # The tuple, and the headers of its arrays.
@@ -39,10 +40,18 @@ class History:
         steps: The steps at which everything else was recorded: every ``stride``-th, and the last.
         status: ``"finished"``, ``"interrupted"`` or ``"diverged"``.
         records: The flat state at each of `steps`, which `view` puts in the model's shapes.
+        arguments: The names of a QNode's arguments in the run. None for a module, or a file of version 1.
     """
 
-    def __init__(self, losses: Sequence[float], records: Sequence[Record], status: str, view: View) -> None:
-        self.view, self.records = view, records
+    def __init__(
+        self,
+        losses: Sequence[float],
+        records: Sequence[Record],
+        status: str,
+        view: View,
+        arguments: ArgumentNames | None = None,
+    ) -> None:
+        self.view, self.records, self.arguments = view, records, arguments
         self._layout, self._test_layout, self._convert = view.train, view.test, view.convert
         self.loss, self.status = self._convert(np.array(losses, float)), status
         self.steps = np.array([record.step for record in records], np.int64)

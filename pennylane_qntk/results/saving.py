@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pennylane_qntk.circuits.arguments import ArgumentNames
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.results import archive
 from pennylane_qntk.results.forecast import Forecast
@@ -117,13 +118,15 @@ def _history_content(history: History) -> dict[str, Any]:
     return _view_content(history.view, len(history.records[0].weights)) | {
         "loss": history.loss,
         "status": history.status,
+        "arguments": history.arguments and history.arguments._asdict(),
         "records": [_named(record, _RECORD) for record in history.records],
     }
 
 
 def _history(content: dict[str, Any], max_memory: int) -> History:
     records = [Record(**record) for record in content["records"]]
-    return History(content["loss"], records, content["status"], _view(content, max_memory))
+    arguments = ArgumentNames(**content["arguments"]) if content.get("arguments") else None
+    return History(content["loss"], records, content["status"], _view(content, max_memory), arguments)
 
 
 def _forecast_content(forecast: Forecast) -> dict[str, Any]:

@@ -11,13 +11,13 @@ import pennylane as qp
 
 from pennylane_qntk.arrays import Array, copied, to_numpy
 from pennylane_qntk.blas import inner_products
-from pennylane_qntk.circuits.arguments import AUTO, Binder, map_leaves
+from pennylane_qntk.circuits.arguments import AUTO, ArgumentNames, Binder, map_leaves
 from pennylane_qntk.circuits.labels import positions_by_name
 from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.pickling import dumps
 from pennylane_qntk.results.history import History
 from pennylane_qntk.results.structure import Place, leaves_by_path, mapped, structure_of
-from pennylane_qntk.transforms.dispatch import apply
+from pennylane_qntk.transforms.dispatch import apply, argument_names
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.weight_batches import WeightBatches
 
@@ -184,6 +184,8 @@ class PathKernel(TangentKernel):
     (2, 2)
     """
 
+    _arguments: ArgumentNames | None = None
+
     def __init__(
         self,
         model: Any,
@@ -198,7 +200,7 @@ class PathKernel(TangentKernel):
                 f"history must be a History, got {type(history).__name__}. Record one with pq.train."
             )
         super().__init__(model, *args, kwargs=kwargs, **options)
-        tree, records = history.weights, len(history.steps)
+        tree = history.weights
         if not isinstance(model, qp.QNode):
             if not isinstance(tree, dict):
                 raise ValueError(
@@ -206,20 +208,44 @@ class PathKernel(TangentKernel):
                 )
             self._points = {name: to_numpy(values, name).copy() for name, values in tree.items()}
             return
-
-        def is_recorded(leaf: Any) -> bool:
-            return getattr(leaf, "shape", ())[:1] == (records,)
-
-        recorded = {path: leaf for path, leaf in leaves_by_path(tree) if is_recorded(leaf)}
-        self._paths = list(recorded)
-        self._points = [to_numpy(leaf, "history").copy() for leaf in recorded.values()]
+        structure = structure_of(history.view.unflatten, len(history.records[0].weights))
+        self._paths = [path for path, leaf in leaves_by_path(structure) if isinstance(leaf, Place)]
+        recorded, self._arguments = dict(leaves_by_path(tree)), history.arguments
+        self._points = [to_numpy(recorded[path], "history").copy() for path in self._paths]
         if not args and not kwargs:
-            start = mapped(
-                tree, lambda leaf: np.array(to_numpy(leaf, "history")[0]) if is_recorded(leaf) else leaf
-            )
-            parameters = inspect.signature(model.func).parameters.values()
-            others = sum(p.default is p.empty and p.name != self._data_name for p in parameters)
-            self._args = start if others > 1 and isinstance(start, tuple) else (start,)
+            points = iter(self._points)
+            start = mapped(structure, lambda leaf: np.array(next(points)[0]) if type(leaf) is Place else leaf)
+            names = history.arguments or _only_possible_names(model, self._data_name)
+            _require_same_arguments(names, names._replace(constant=[]))
+            is_several = len(names.trained) > 1 and isinstance(start, tuple)
+            values = dict(zip(names.trained, start if is_several else (start,), strict=False))
+            self._kwargs = {name: values.pop(name) for name in names.keywords if name in values}
+            self._args = tuple(values.values())
+
+    def _flat_points(self, problem: Problem) -> Array:
+        if self._arguments is not None and (names := argument_names(problem)) is not None:
+            _require_same_arguments(self._arguments, names)
+        return super()._flat_points(problem)
+
+
+def _only_possible_names(qnode: Any, data_name: str) -> ArgumentNames:
+    """Return the arguments of a run whose history does not name them, if the signature leaves no choice."""
+    others = [p for p in inspect.signature(qnode.func).parameters.values() if p.name != data_name]
+    if len(others) > 1 and any(p.default is not p.empty for p in others):
+        raise ValueError(
+            "history does not say which of the circuit's optional arguments the run had. Pass the run's "
+            "arguments after it, leaving out the data."
+        )
+    return ArgumentNames([p.name for p in others], [], [p.name for p in others if p.kind is p.KEYWORD_ONLY])
+
+
+def _require_same_arguments(run: ArgumentNames, given: ArgumentNames) -> None:
+    if run.trained != given.trained or not set(run.constant) <= set(given.constant):
+        raise ValueError(
+            f"The run trained {run.trained} with the constants {run.constant}, but the kernel would train "
+            f"{given.trained} with {given.constant}. Pass the run's arguments after the history, in order or "
+            "in kwargs={...}, leaving out the data, and its argnums= if it had any."
+        )
 
 
 def _features(jacobians: Array, samples: int) -> Array:

@@ -133,3 +133,34 @@ def test_a_pickle_of_the_first_format_still_trains_its_numpy_scalars():
     assert not np.allclose(pickle.loads(pickle.dumps(kernel))(X, X2), expected(W))
     del kernel._paths
     assert_close(pickle.loads(pickle.dumps(kernel))(X, X2), expected(W))
+
+
+@qp.qnode(qp.device("default.qubit"))
+def optional(x, a=0.7, b=0.3, scale=1.0):
+    qp.RY(scale * a * x + b, 0)
+    return qp.expval(qp.Z(0))
+
+
+@pytest.mark.parametrize("trained", ["a", "b", "ba"])
+def test_a_path_gives_each_weight_to_the_argument_that_trained(trained, tmp_path):
+    x, start = np.array([0.4, 1.3]), {"a": np.array(0.7), "b": np.array(0.3)}
+    history = pq.train(optional, learning_rate=0.1, steps=2)(x, y=x / 2, **{n: start[n] for n in trained})
+    path = start | dict(zip(sorted(trained), np.atleast_2d(history.weights), strict=True))
+    slopes = np.sin(path["a"][..., None] * x + path["b"][..., None])
+    mean = slopes.T @ slopes / 3 * (("a" in trained) * np.outer(x, x) + ("b" in trained))
+    pq.save(history, tmp_path / "run")
+    for run in (history, pq.load(tmp_path / "run")):
+        assert_close(pickle.loads(pickle.dumps(pq.PathKernel(optional, run)))(x), mean)
+
+
+def test_a_path_never_puts_a_default_in_place_of_the_runs_argument():
+    x, b = np.array([0.4, 1.3]), np.array(0.3)
+    history = pq.train(optional, learning_rate=0.1, steps=2)(x, b=b, scale=2.0, y=x / 2)
+    slopes = np.sin(1.4 * x + history.weights[:, None])
+    assert_close(pq.PathKernel(optional, history, kwargs={"b": b, "scale": 2.0})(x), slopes.T @ slopes / 3)
+    for kwargs in ({}, {"b": b}, {"a": b, "scale": 2.0}):
+        with pytest.raises(ValueError, match=r"trained \['b'\] with the constants \['scale'\]"):
+            pq.PathKernel(optional, history, kwargs=kwargs)(x)
+    history.arguments = None  # as in a file of version 1
+    with pytest.raises(ValueError, match="does not say which"):
+        pq.PathKernel(optional, history)

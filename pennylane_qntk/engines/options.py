@@ -113,10 +113,14 @@ def _unknown_option(name: str) -> str:
 
 
 def _receiver_of(name: str) -> tuple[str, list[str]]:
-    """Return the nearest caller whose ``**options`` holds `name`, and the keywords that it takes itself."""
+    """Return the function of this package that was given `name`, and the keywords that it takes."""
+    receiver, keywords, passed_on = "Options", list[str](), list[str]()
     for caller in inspect.stack(context=0):
         code, (named, _, rest, values) = caller.frame.f_code, inspect.getargvalues(caller.frame)
-        if rest is not None and name in values.get(rest, ()) and code is not Options.__init__.__code__:
-            keywords = [keyword for keyword in named[code.co_posonlyargcount :] if keyword != "self"]
-            return code.co_qualname.partition(".")[0], keywords
-    return "Options", []
+        is_ours = caller.frame.f_globals.get("__name__", "").startswith("pennylane_qntk.")
+        if is_ours and rest is not None and name in values.get(rest, ()):
+            taken = [keyword for keyword in named[code.co_posonlyargcount :] if keyword != "self"]
+            if taken or receiver == "Options":  # else it only wraps the receiver
+                receiver, keywords = code.co_qualname.partition(".")[0], taken
+            passed_on += named[code.co_argcount :]
+    return receiver, list(dict.fromkeys(keywords + passed_on))

@@ -49,3 +49,11 @@ def test_a_misspelt_option_is_answered_with_the_closest(call, receiver, closest)
 def test_options_of_remote_runs_are_checked_at_once(options):
     with refused(*options):
         pq.jacobian(qnode(), **options)
+
+
+def test_a_misspelt_option_names_the_layer_that_the_user_made():
+    with refused("^HybridLayer has no option", "Did you mean width=", errors=TypeError):
+        pq.nn.HybridLayer(2, 1, widht=3)
+    with pytest.raises(TypeError, match=r"^HybridNetwork has no option .* Did you mean depth=") as caught:
+        pq.nn.HybridNetwork([2, 1], dept=3)
+    assert "weight_shapes" not in str(caught.value)

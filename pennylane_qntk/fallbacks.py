@@ -53,7 +53,9 @@ def is_library(module: str | None) -> bool:
 
 def user_line(error: BaseException | None = None) -> tuple[str, int]:
     """Return the innermost line of the user's code that `error` passed through, or that is running now."""
-    frames = traceback.walk_stack(None) if error is None else [*traceback.walk_tb(error.__traceback__)][::-1]
+    frames = (
+        [*traceback.walk_tb(error.__traceback__)][::-1] if error else traceback.walk_stack(sys._getframe())
+    )
     for frame, line in frames:
         if not is_library(frame.f_globals.get("__name__")):
             return frame.f_code.co_filename, line

@@ -438,3 +438,8 @@ def leaves_of(value: Any) -> Iterator[Any]:
     found: list[Any] = []
     map_leaves(value, found.append)
     return iter(found)
+
+
+def requiring_gradients(values: Any) -> list[Any]:
+    """Return the torch tensors that require a gradient among any nested `values`."""
+    return [v for v in leaves_of(values) if library_of(v) == "torch" and getattr(v, "requires_grad", False)]

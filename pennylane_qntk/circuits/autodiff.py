@@ -12,6 +12,7 @@ import pennylane as qp
 from autograd.tracer import Box
 
 from pennylane_qntk.arrays import Array, library_of, to_numpy
+from pennylane_qntk.circuits.traced import nested
 
 _TORCH_EXITS = ("item", "tolist", "numpy", "__array__", "__float__", "__complex__")
 _TORCH_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -169,17 +170,23 @@ def _torch_jacobian(function: Callable[[Any], Any]) -> Any:
 def _widening_mode() -> Any:
     import torch
 
-    mixing = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.nn.functional.linear}
+    def widened(value: Any) -> Any:
+        return value.double() if torch.is_tensor(value) and value.dtype == torch.float32 else value
 
     class Widening(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function in mixing:
-                args = [a.double() if torch.is_tensor(a) and a.dtype == torch.float32 else a for a in args]
-            return function(*args, **(kwargs or {}))
+            try:
+                return function(*args, **(kwargs or {}))
+            except RuntimeError:
+                name = getattr(function, "__name__", "")
+                if name.endswith("_") and name not in ("__matmul__", "__rmatmul__"):
+                    raise  # it may write to its argument
+                args, kwargs = nested(widened, (args, kwargs or {}))
+                return function(*args, **kwargs)
 
     return Widening
 
 
 def widening_torch() -> Any:
-    """Return a context in which torch multiplies matrices of mixed precision, in double precision."""
+    """Return a context in which torch takes mixed precision, as in a product of matrices, for double."""
     return _widening_mode()()

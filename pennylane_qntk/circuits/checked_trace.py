@@ -57,7 +57,8 @@ class Trace:
                 raise
         if graph.failure is not None:
             raise graph.failure
-        graph.avoids_kinks = False
+        graph.require_no_aliases()
+        graph.avoids_kinks = graph.has_python_numbers = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -123,12 +124,13 @@ class Trace:
         point = np.array(self.graph.values[: self.graph.leaves])
         self._require_same(ours, source.rewritten(plain_tape))
         rows = [row for row in other_rows if self._traces_data and self._holds(self._with_row(point, row))]
+        knows_slopes = self._knows_slopes and not (self._recorder and self._recorder.has_stopped_gradients)
+        is_known = is_known and knows_slopes  # the same values can come with other derivatives
         for row in rows[0 if is_known else 1 :]:
             self._require_same_at(source, ours, self._with_row(point, row))
         if is_known:
             return
         moved = self._moved(self._with_row(point, rows[0]) if rows else point, moves_data=not rows)
-        knows_slopes = self._knows_slopes and not (self._recorder and self._recorder.has_stopped_gradients)
         if knows_slopes or not self._slopes_agree_at(moved) or source.transforms:
             self._require_same_at(source, ours, moved, may_be_invalid=True)
 

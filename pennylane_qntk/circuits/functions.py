@@ -11,6 +11,7 @@ ADD, MULTIPLY, DIVIDE, POWER, ARCTAN2, KEEP, MAXIMUM, FMOD, NARROW = range(9)
 SIN, COS, TANH, EXP, EXPM1, LOG, LOG1P, ERF, ROOT, ARCSIN, ARCCOS, ABS = range(9, 21)
 # From here on the functions have no slope, and after STOP they are piecewise constant.
 STOP, LESS, EQUAL, FLOOR, ROUND = range(21, 26)
+PARTIAL = frozenset({DIVIDE, POWER, FMOD, LOG, LOG1P, ROOT, ARCSIN, ARCCOS})  # not finite everywhere
 
 
 @kernel

@@ -1,6 +1,7 @@
 """A record of the scalar arithmetic from data and weights to gate angles, and from outcomes to outputs."""
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits import functions
-from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.functions import ADD, KEEP, MULTIPLY, STOP
+from pennylane_qntk.circuits.errors import SampleDependent, Untraceable
+from pennylane_qntk.circuits.functions import ADD, DIVIDE, EQUAL, FMOD, KEEP, MULTIPLY, STOP
 from pennylane_qntk.fallbacks import user_line
 
 LIVE = 1  # the node has a derivative with respect to the variables
@@ -57,6 +58,8 @@ class Graph:
         self.rounding: Any = None  # the graph's `Rounding`, once it needs one
         self.failure: Untraceable | None = None
         self.avoids_kinks = False  # because the tracer stands in for a library with other slopes there
+        self.has_python_numbers = False  # which raise an error where NumPy's give infinity
+        self._replaced: list[Any] = []
         self.first_branch: tuple[str, int] | None = None  # in the user's code
         self.finished = False
         self._table = np.empty((0, 4), np.int64)
@@ -79,6 +82,8 @@ class Graph:
         if key not in self.steps:
             if self.finished:
                 self.refuse("a traced value was kept from an earlier call")
+            if self.has_python_numbers and code in (DIVIDE, FMOD):
+                self._require_nonzero(b)
             flags = self.flags[a] | self.flags[b]
             if code >= STOP:
                 flags &= ~LIVE if code == STOP else LATE
@@ -87,6 +92,29 @@ class Graph:
                 self.values += [0.0, 0.0]
                 self.flags += [0, 0]
         return self.steps[key]
+
+    def _require_nonzero(self, node: int) -> None:
+        is_known = not self.flags[node] & LATE and self.constants.get(self.values[node]) != node
+        if is_known and self.pin(self.apply(EQUAL, node, self.constant(0.0))):
+            self.refuse("a Python number may be divided by zero", SampleDependent)
+
+    def note_replaced(self, array: Array) -> None:
+        """Note that a traced array takes the place of a plain one, which should have been updated in place.
+
+        That is the same only if nothing else refers to its memory, which is then freed on this very line.
+        """
+        place = user_line()
+
+        def forget(reference: Any) -> None:
+            if user_line() == place:
+                self._replaced = [entry for entry in self._replaced if entry[0] is not reference]
+
+        self._replaced.append((weakref.ref(array if array.base is None else array.base, forget), place))
+
+    def require_no_aliases(self) -> None:
+        """Give up if an array in `note_replaced` has outlived its line."""
+        for _, place in self._replaced:
+            self.refuse("a plain array with a second name or a view is updated in place", place=place)
 
     def append(self, value: float, flags: int) -> int:
         """Add a node that no step computes."""
@@ -130,10 +158,10 @@ class Graph:
         for node in range(stop):
             self.pin(node)
 
-    def refuse(self, reason: str, kind: type[Untraceable] = Untraceable) -> NoReturn:
+    def refuse(self, reason: str, kind: type[Untraceable] = Untraceable, place: Any = None) -> NoReturn:
         """Give up on this trace. That is remembered, in case the circuit catches the exception."""
         error = kind(reason)
-        error.place = user_line()
+        error.place = place or user_line()
         self.failure = self.failure or error
         raise error
 

@@ -14,8 +14,10 @@ from pennylane_qntk.circuits.parameters import inner_operators
 from pennylane_qntk.fallbacks import is_library
 
 # How far from the circuit's function, and in how large containers, to look for generators.
-_DEPTH, _MOST_ITEMS = 7, 64
+_DEPTH, _MOST_ITEMS = 10, 64
 _PLAIN = (int, float, str, bool, type(None), np.ndarray, types.ModuleType, type)
+# The libraries whose objects hold a user's generators.
+_HOLDERS = ("argparse", "pennylane_qntk", "scipy.stats", "types")
 
 
 class Generators:
@@ -87,7 +89,7 @@ def _referents(value: Any) -> Iterator[Any]:
     elif isinstance(value, dict | list | tuple):
         if len(value) <= _MOST_ITEMS:
             yield from value.values() if isinstance(value, dict) else value
-    elif (module := type(value).__module__).startswith("pennylane_qntk") or not is_library(module):
+    elif (module := type(value).__module__).startswith(_HOLDERS) or not is_library(module):
         yield from getattr(value, "__dict__", {}).values()
 
 

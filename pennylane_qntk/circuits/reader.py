@@ -28,7 +28,7 @@ from pennylane_qntk.circuits.rounding import rounding_of
 from pennylane_qntk.circuits.sample import CIRCUIT_ERRORS, Sample, Target, explained
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
 from pennylane_qntk.circuits.taylor_reading import TaylorReading
-from pennylane_qntk.circuits.tracer.pennylane_hooks import hooked_into_pennylane
+from pennylane_qntk.circuits.tracer.hooks import hooked_into_libraries
 from pennylane_qntk.fallbacks import Fallback, fall_back, user_line
 
 METHODS = ("traced", "traced per sample", "autodiff per sample", "differences per sample")
@@ -46,6 +46,7 @@ class Reading(NamedTuple):
         runs: The way of calling the function that works.
         plain_run: The tape of a plain run on the sample, and whether its result is a bare measurement.
         trace: The trace behind the program, if it serves other samples too.
+        outsiders: The gate parameters that require a gradient because of a tensor that is no argument.
     """
 
     program: Program
@@ -56,6 +57,7 @@ class Reading(NamedTuple):
     runs: PlainRuns
     plain_run: tuple[Any, bool]
     trace: Trace | None
+    outsiders: list[Any]
 
 
 # The range of the data on which a trace has been checked, by the function and the types of its arguments.
@@ -93,7 +95,7 @@ def read(
 
     `call` gives the constants. With `data_varies`, the data has derivatives too.
     """
-    with alone_in_pennylane(), hooked_into_pennylane() as hooks:
+    with alone_in_pennylane(), hooked_into_libraries() as hooks:
         plain = Sample(source, call, target, data, data.rows[sample], weights, data_varies, hooks)
         return _Reader(plain).read(order, first_method)
 
@@ -128,7 +130,9 @@ class _Reader:
         next_method = first_method if isinstance(cause, SampleDependent) else method
         trace = trace if method == TRACED and not redraws else None
         plain_run = sample.plain_tape, sample.bare
-        return Reading(program, method, next_method, fallback, redraws, sample.runs, plain_run, trace)
+        return Reading(
+            program, method, next_method, fallback, redraws, sample.runs, plain_run, trace, sample.outsiders
+        )
 
     def _attempts(self, order: int, first_method: int) -> Iterator[tuple[int, Callable[[], Any]]]:
         """Yield each method and a way to try it. A failure may show that the circuit is random."""

@@ -1,13 +1,16 @@
 """A circuit at one sample: what a plain run shows about it, and what every method of reading it needs."""
 
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pennylane_qntk.arrays import Array, library_of, require_concrete
 from pennylane_qntk.circuits.agreement import Mismatch, require_same
-from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data
+from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data, requiring_gradients
+from pennylane_qntk.circuits.autodiff import following_gradients
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.gates import expand
 from pennylane_qntk.circuits.graph import Graph
@@ -17,7 +20,7 @@ from pennylane_qntk.circuits.program import Draft
 from pennylane_qntk.circuits.randomness import Generators
 from pennylane_qntk.circuits.readout import split
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.circuits.tracer.pennylane_hooks import Hooks
+from pennylane_qntk.circuits.tracer.hooks import Hooks
 
 CIRCUIT_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
@@ -43,6 +46,7 @@ class Sample:
         libraries: The array libraries of the arguments and of the tape. `library` is the one to trace with.
         detaches: Whether the function called ``qp.math.detach``.
         draws: Whether it drew random numbers.
+        outsiders: The tape's parameters that require a gradient, although the arguments did not.
     """
 
     def __init__(
@@ -61,19 +65,24 @@ class Sample:
         generators = Generators([source.build, *call.slots.values()])
         before = generators.states()
         try:
-            self.runs, (self.plain_tape, self.bare) = first_accepted(source, call, data, row, weights)
+            with following_gradients() if "torch" in sys.modules else nullcontext():  # so that outsiders show
+                self.runs, (self.plain_tape, self.bare) = first_accepted(source, call, data, row, weights)
         except (Refused, Unsupported):
             raise
         except CIRCUIT_ERRORS as error:
             raise explained(error, data) from error
         after, self.detaches = generators.states(), hooks.saw_detach
         # A function that seeds its own generator leaves it in the same state each time.
-        self.draws = after != before and (not self.repeats() or generators.states() != after)
-        one_of_each_type = {type(v): v for v in self.plain_tape.get_parameters(trainable_only=False)}.values()
+        self.draws = hooks.saw_entropy or (
+            after != before and (not self.repeats() or generators.states() != after)
+        )
+        parameters = self.plain_tape.get_parameters(trainable_only=False)
+        one_of_each_type = {type(value): value for value in parameters}.values()
         for value in one_of_each_type:  # a closure may hold what an autodiff around this call is following
             require_concrete(value, "A value that the circuit uses")
         self.libraries = [*self.runs.libraries(), *map(library_of, (*one_of_each_type, *call.slots.values()))]
         self.library = next((name for name in self.libraries if name in ("torch", "jax")), "numpy")
+        self.outsiders = requiring_gradients(parameters) if "torch" in self.libraries else []
 
     def repeats(self) -> bool:
         """Whether a second plain run gives the same circuit as the first."""

@@ -47,16 +47,16 @@ class Scalar(Traced):
         return int(float(self.astype(INT)))
 
     def __floor__(self) -> Any:
-        return np.floor(self).astype(INT)
+        return np.floor(self).astype(INT).item()
 
     def __ceil__(self) -> Any:
-        return np.ceil(self).astype(INT)
+        return np.ceil(self).astype(INT).item()
 
     def __trunc__(self) -> Any:
-        return self.astype(INT)
+        return self.astype(INT).item()
 
     def __round__(self, digits: int | None = None) -> Any:
-        return np.round(self, digits or 0).astype(INT if digits is None else self.dtype)
+        return np.round(self).astype(INT).item() if digits is None else np.round(self, digits)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other

@@ -73,7 +73,7 @@ class Traced:
         if isinstance(out[0], Traced) or out[0].dtype == object:
             out[0][...] = result if isinstance(out[0], Traced) else result.objects()
             return out[0]
-        # ``plain += traced`` binds the name to this. Other names for the array are found by a plain run.
+        self.graph.note_replaced(out[0])  # ``plain += traced`` binds only one name to the result
         return result.astype(out[0].dtype)
 
     @remembering
@@ -148,6 +148,7 @@ class Traced:
         """Return Python's numbers, which have double precision whatever the dtype was."""
         if self.dtype.kind in "iu" and self.dtype != INT:
             self.graph.refuse(f"Python's integers are taken from an array of {self.dtype.name}")
+        self.graph.has_python_numbers = True
         return self.astype({"b": BOOL, "f": FLOAT, "c": COMPLEX}.get(self.dtype.kind, INT)).objects().tolist()
 
     @remembering

@@ -55,6 +55,14 @@ class CircuitModel:
         """Whether the circuit is random, so that only the results of one evaluation belong together."""
         return self.readings.redraws
 
+    def refuse_second_draw(self, job: str) -> None:
+        """Raise if the circuit is random, since `job` would combine results of different draws."""
+        if self.redraws:
+            raise ValueError(
+                f"The circuit is random, and {job} would mix different draws of it. Draw the random numbers "
+                "outside the circuit and pass them as columns of the data, or give the template a seed."
+            )
+
     @property
     def is_exact(self) -> bool:
         return not self.readings.has_shots
@@ -92,7 +100,9 @@ class CircuitModel:
     def noisy_jacobian(self, data: Data, weights: Array, draws: int) -> tuple[Array, Array, ShotNoise]:
         """Return ``z``, ``J``, and `draws` draws of their shot noise."""
         if self.measurement_runs > 1:
-            return from_two_runs(self, data, weights)
+            measured = from_two_runs(self, data, weights)
+            self.refuse_second_draw("the second run that shots=1 needs")
+            return measured
         copies = copies_for(draws)
         outputs, gradients = self._evaluate(data, weights, outputs=True, gradients=True, copies=copies)
         return separate_noise(outputs.reshape(copies, -1), gradients.reshape(copies, -1, gradients.shape[-1]))
@@ -198,6 +208,8 @@ class CircuitModel:
         with Progress(count * samples, self.progress) as progress:
             order, most = gradients + (directions is not None), self.max_memory // 4 // max(sample_bytes, 1)
             for evaluator, chosen in self.readings.groups(self.call, data, weights, order, most):
+                if directions is not None:
+                    self.refuse_second_draw("second derivatives or products with the kernel")
                 part = job if chosen is ALL else job.part(ALL, chosen)
                 try:
                     if self.readings.choice.session.options.executor is None:

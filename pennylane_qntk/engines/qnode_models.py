@@ -15,6 +15,7 @@ from pennylane_qntk.engines.circuit_model import CircuitModel
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.session import Session
 from pennylane_qntk.engines.settings import SettingsKey
+from pennylane_qntk.fallbacks import Fallback, fall_back, user_line
 from pennylane_qntk.forks import fork_safe_lock
 
 Reading = TypeVar("Reading")
@@ -28,6 +29,7 @@ class JitCache(Generic[Reading]):
         self._readings: LRUCache[Hashable, Reading] = LRUCache(16)
         self._last: tuple[Hashable, Any] = None, None
         self._lock = fork_safe_lock()
+        self.fallback: Fallback | None = None
 
     def get(self, call: Call, variant: Hashable, read: Callable[[], Reading]) -> Reading:
         """Return the result of `read`, from an earlier call like this one with the same `variant` if any."""
@@ -35,8 +37,12 @@ class JitCache(Generic[Reading]):
             return read()
         try:
             constants = fingerprint(call.slots, opens_objects=True)
-        except Opaque:  # a constant that could change unnoticed
+        except Opaque:
+            reason = "an argument holds an object whose changes jit=True would miss"
+            self.fallback = fall_back("read at every call", reason, user_line())
+            self.fallback.warn("Pass the circuit only the numbers that it needs.")
             return read()
+        self.fallback = None
         key = call.data.shape, call.data.type, variant, constants, self._settings()
         last_key, reading = self._last
         if key != last_key:  # comparing is quicker than hashing
@@ -77,6 +83,8 @@ class QNodeModels:
         """Return the model of a bound call. With `data_varies`, it has derivatives in the data too."""
         model = self._models.get(call, data_varies, lambda: self._model(call, data_varies))
         model.call = call  # the earlier call's constants may since have been changed in place
+        if self._models.fallback is not None:
+            model.readings.fallbacks.append(self._models.fallback)
         return model
 
     def _model(self, call: Call, data_varies: bool) -> CircuitModel:

@@ -36,6 +36,7 @@ class Readings:
         method: The slowest method of reading that was needed, as an index into `METHODS`.
         fallbacks: Why a slower method or engine was needed.
         first: The first reading, of the first sample.
+        outsiders: Gate parameters that require a gradient because of a torch tensor that is no argument.
     """
 
     def __init__(self, source: Source, choice: Choice, data_varies: bool) -> None:
@@ -44,6 +45,7 @@ class Readings:
         self.fallbacks: list[Fallback] = []
         self.signature: Signature | None = None
         self.first: Any = None
+        self.outsiders: list[Any] = []
         # The circuit's code may act on the dtype of its data, and complex rows have another width.
         self._branches: dict[ArrayType, list[Evaluator]] = defaultdict(list)
         self._count = 0
@@ -112,6 +114,7 @@ class Readings:
             )
         self.method, self.redraws = max(self.method, reading.method), self.redraws or reading.redraws
         self.has_shots |= not evaluator.engine.is_exact
+        self.outsiders = self.outsiders or reading.outsiders
         self._explain(reading)
         branches = self._branches[data.type]
         if not (program.pins_weights or reading.redraws) and len(branches) < _KEPT_BRANCHES:

@@ -8,7 +8,7 @@ from pennylane_qntk.arrays import Array, ArrayType, finite_array, to_numpy
 from pennylane_qntk.circuits.arguments import Data, read_data
 from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.engines.circuit_model import CircuitModel
-from pennylane_qntk.nn.layer_circuit import LayerCircuit, SampleForm
+from pennylane_qntk.nn.layer_circuit import LayerCircuit, SampleForm, require_fixed
 
 
 class LayerCall:
@@ -37,6 +37,7 @@ class LayerCall:
         self.notice(rows)
         model, data, flat = self._prepare(self._inputs_vary, rows, weights)
         found = model.outputs(data, flat)
+        require_fixed(model)  # later samples may have taken other branches
         self.signature = model.signature(data, flat)
         return _like(found.reshape(len(rows), -1), weights)
 

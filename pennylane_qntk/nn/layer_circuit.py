@@ -11,8 +11,7 @@ import torch
 from pennylane.measurements import DensityMatrixMP, ExpectationMP, PurityMP, VarianceMP
 
 from pennylane_qntk.arrays import Array, ArrayType, finite_array
-from pennylane_qntk.circuits.arguments import Call, Data, Leaf, leaves_of
-from pennylane_qntk.circuits.autodiff import following_gradients
+from pennylane_qntk.circuits.arguments import Call, Data, Leaf
 from pennylane_qntk.circuits.plain import first_accepted
 from pennylane_qntk.circuits.source import alone_in_pennylane, qnode_source
 from pennylane_qntk.engines.circuit_model import CircuitModel
@@ -90,13 +89,10 @@ class LayerCircuit:
             self._find_sample_shape(call, data, weights)
         call.data = data = data._replace(shape=self._sample_shapes.get(data.shape, data.shape))
         model = self._models.model_of(call, inputs_vary)
-        if model.readings.first is None:
-            with following_gradients():  # so that tensors from outside the layer show
-                model.signature(data, weights)
+        model.signature(data, weights)
         reading = model.readings.first
         tape, bare = reading.plain_run
         if model not in self._never_mixing:
-            _refuse_outsiders(tape)
             self._check_batch(model, BatchMeaning(reading, data, weights), len(data.rows))
         return model, SampleForm(data.shape, _RANKS.get(type(tape.measurements[0])) if bare else None)
 
@@ -118,8 +114,7 @@ class LayerCircuit:
 
     def _check_batch(self, model: CircuitModel, meaning: BatchMeaning, samples: int) -> None:
         with alone_in_pennylane():
-            if model.redraws:
-                raise RandomCircuit(bool(model.call.data.shape) and meaning.takes_batches())
+            require_fixed(model, meaning)
             if samples > 1:
                 meaning.refuse_mixing()
                 if self.options.jit and not meaning.may_mix():
@@ -142,10 +137,12 @@ class LayerCircuit:
             self._sample_shapes[data.shape] = data.shape
 
 
-def _refuse_outsiders(tape: Any) -> None:
-    values = leaves_of(tape.get_parameters(trainable_only=False))
-    if any(torch.is_tensor(value) and value.requires_grad for value in values):
+def require_fixed(model: CircuitModel, meaning: BatchMeaning | None = None) -> None:
+    """Raise if the readings so far depend on random numbers or on a tensor from outside."""
+    if model.readings.outsiders:
         raise ValueError(
             "The circuit uses a tensor that requires a gradient but is not one of its arguments, so it "
             "would not train. Add it to weight_shapes, pass it in with the inputs, or detach it."
         )
+    if model.redraws:
+        raise RandomCircuit(meaning is not None and bool(model.call.data.shape) and meaning.takes_batches())

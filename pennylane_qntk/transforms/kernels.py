@@ -161,6 +161,8 @@ def _linked_kernel(
     batches = batches * (1 + is_paired)
     problem.require_budget(*[(data, 1, 1) for data in batches])
     jacobians = [layout.jacobian(problem.linked_jacobian(data, x2)) for data in batches]
+    if is_paired:
+        problem.require_one_draw("a kernel with shots whose weights require a gradient")
     if scales is not None:
         jacobians = [jacobian * problem.convert(scales) for jacobian in jacobians]
 

@@ -90,6 +90,7 @@ def _operator(problem: Problem, x2: Any = None) -> LinearOperator:
             "kernel_operator needs a model without shots: each product would spend new ones, and give "
             "another answer. Use jacobian, and multiply by that."
         )
+    problem.require_one_draw("kernel_operator")
     product = functools.partial(_doubled_product if layout.is_complex else _product, problem)
     return LinearOperator(
         (layout.rows, problem.layout(right).rows),

@@ -20,6 +20,7 @@ def _dqntk(problem: Problem, x_test: Any = None, contract: Sequence[Any] | None 
         problem.data if x_test is None else problem.join(problem.data, problem.other_data(x_test, "x_test"))
     )
     layout, weights = problem.layout(data), len(problem.weights)
+    problem.require_one_draw("the meta-kernel")
     vectors = _read_vectors(contract, layout.rows, layout.is_complex)
     sizes = [layout.rows if vector is None else 1 for vector in vectors]
     # With shots, the product of a Jacobian with itself would be biased.

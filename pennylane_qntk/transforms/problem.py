@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from pennylane_qntk.arrays import Array, converter_like, library_of
-from pennylane_qntk.circuits.arguments import Call, Data, Leaf, leaves_of, promoted, read_data
+from pennylane_qntk.circuits.arguments import (
+    Call,
+    Data,
+    Leaf,
+    leaves_of,
+    promoted,
+    read_data,
+    requiring_gradients,
+)
 from pennylane_qntk.engines.circuit_model import CircuitModel, one_run
 from pennylane_qntk.engines.seam import Binding, Block, Model
 from pennylane_qntk.results.layout import Layout, View
@@ -48,6 +56,11 @@ class Problem:
         """Whether the model is random, so that only the results of one evaluation belong together."""
         return isinstance(self._source, CircuitModel) and self._source.redraws
 
+    def require_one_draw(self, job: str) -> None:
+        """Refuse a `job` that combines two evaluations, if the model is random."""
+        if self.redraws:
+            self._source.refuse_second_draw(job)
+
     def blocks(self) -> list[Block]:
         """Return the arrays that make up `weights`. Those of a QNode bear the name of their argument."""
         call = self._call
@@ -83,8 +96,14 @@ class Problem:
         return (
             next(libraries, None) == "torch"
             and sys.modules["torch"].is_grad_enabled()
-            and bool(_requiring_gradients([self._call.originals, self._given, more]))
+            and bool(
+                requiring_gradients([self._call.originals, self._given, more]) or self._outsiders(self.data)
+            )
         )
+
+    def _outsiders(self, data: Data) -> list[Any]:
+        """Return the tensors that require a gradient and reach the outputs by no argument or parameter."""
+        return (self._source.probe(data) if self.engine == "torch" else self._source.readings).outsiders
 
     def linked_jacobian(self, data: Data, given: Any = None) -> Any:
         """Return the Jacobian in torch's graph. `given` is `data` as passed, if it is not the call's own."""
@@ -94,13 +113,11 @@ class Problem:
         originals = self._call.originals
         if self._given is None:
             message = "The kernel of a tape is not differentiable. Transform the QNode instead."
-            return refusing(self.convert(self.jacobian(data)[1]), _requiring_gradients(originals), message)
-        others = _requiring_gradients([self._given, given])
-        if self.engine == "torch":
-            others += self._source.probe(data).outsiders
+            return refusing(self.convert(self.jacobian(data)[1]), requiring_gradients(originals), message)
         jacobian = linked_jacobian(
             self.model, data, self.weights, originals, self.convert(np.zeros(0)).device
         )
+        others = requiring_gradients([self._given, given]) + self._outsiders(data)
         return refusing(
             jacobian,
             [tensor for tensor in others if not any(tensor is original for original in originals)],
@@ -171,7 +188,3 @@ class Problem:
                 part, self.weights, directions, cotangents[start : start + step]
             ).sum(1)
         return total
-
-
-def _requiring_gradients(values: Any) -> list[Any]:
-    return [v for v in leaves_of(values) if library_of(v) == "torch" and getattr(v, "requires_grad", False)]

@@ -1,6 +1,7 @@
 """The circuit that is read is the circuit that a plain call runs."""
 
 import math
+import threading
 import warnings
 
 import autograd.extend
@@ -372,3 +373,124 @@ def test_pennylane_is_left_as_it_was():
         [cell.cell_contents for cell in qp.math.detach.__closure__],
         dict(vars(qp.numpy.tensor)),
     ) == before
+
+
+def _through_views(x, w):
+    angles = np.full((2, 2), 0.5)
+    for row in angles:
+        row += w[:2] * x[2]
+    return angles
+
+
+def _through_a_list(x, w):
+    blocks = [np.ones(2), np.ones(2)]
+    for block in blocks:
+        block += w[:2] * x[2]
+    return [blocks[0][0], blocks[1][1]]
+
+
+@slow_reading
+@pytest.mark.parametrize("angles", [_through_views, _through_a_list])
+def test_an_update_in_place_reaches_other_names_even_if_it_is_zero_on_the_checked_samples(angles):
+    data = np.array([[0.1, 0.2, 0.0], [-2.0, 3.0, 0.0], [0.3, 0.1, 1.0]])
+    check(angles, data, tracing="differences per sample")
+
+
+def test_an_update_of_an_array_with_one_name_is_traced():
+    def angles(x, w):
+        total = np.zeros(3)
+        for k in range(2):
+            total += w * x[k]
+        return total
+
+    check(angles)
+
+
+@slow_reading
+@pytest.mark.parametrize("divisor", [lambda x: x.tolist()[2], lambda x: round(x[2])])
+def test_python_numbers_raise_on_division_by_zero(divisor):
+    def angles(x, w):
+        try:
+            return w * np.tanh(1 / divisor(x))
+        except ZeroDivisionError:
+            return w * 0.3
+
+    check(angles, np.array([[0.1, 0.2, 1.0], [-2.0, 3.0, 1.0], [0.3, 0.1, 0.0]]), tracing="traced per sample")
+
+
+@pytest.mark.parametrize(
+    "angles",
+    [
+        lambda x, w: w * np.array([x[0], x[1]]).mean() + np.std([w[0], x[1], w[2]]),
+        lambda x, w: np.subtract.outer(x, w)[:2] * np.multiply.reduce(x + w),
+        lambda x, w: np.add.accumulate(w * x) + np.maximum.reduce(x),
+    ],
+)
+def test_statistics_of_lists_and_methods_of_ufuncs_are_traced(angles):
+    check(angles)
+
+
+def test_a_cond_may_guard_a_domain():
+    def angles(x, w):
+        return jax.lax.cond(x[0] > 0.5, lambda: w * jnp.sqrt(x[0] - 0.5), lambda: w)
+
+    check(angles, jnp.asarray(X), jnp.asarray(W))
+
+
+@slow_reading
+@pytest.mark.parametrize("library", ["jax", "autograd"])
+def test_circuits_with_equal_values_keep_their_own_derivatives(library):
+    if library == "jax":
+        convert, straight_through = jnp.asarray, jax.custom_jvp(jnp.floor)
+        straight_through.defjvp(lambda values, tangents: (jnp.floor(values[0]), tangents[0]))
+    else:
+        convert, straight_through = qp.numpy.array, autograd.extend.primitive(lambda v: np.floor(v))
+        autograd.extend.defvjp(straight_through, lambda *_: lambda cotangent: cotangent)
+    plain = jnp.floor if library == "jax" else qp.numpy.floor
+    for step in (plain, straight_through):
+        circuit = turning_by(lambda x, w, step=step: [x[0] + step(w[0]), w[1]])
+        assert_close(pq.jacobian(circuit)(X, convert(W)), plain_jacobian(circuit, X, convert(W)))
+
+
+@pytest.mark.parametrize("first", [0.0, 1.0])
+def test_a_tensor_in_a_closure_is_never_left_without_its_gradient(first):
+    scale, data = torch.tensor(2.0, requires_grad=True), torch.tensor([[first], [1 - first]])
+
+    @qp.qnode(qp.device("default.qubit"))
+    def circuit(inputs, w):
+        qp.RY(w * scale if inputs[0] > 0 else w, 0)
+        return qp.expval(qp.Z(0))
+
+    with pytest.raises(NotImplementedError, match="gradients to the weights only"):
+        pq.qntk(circuit)(data, torch.tensor(0.3, requires_grad=True)).sum().backward()
+    with pytest.raises(ValueError, match="not one of its arguments"):
+        pq.nn.QuantumLayer(circuit, {"w": ()})(data)
+
+
+@pytest.mark.falls_back("read at every call")
+def test_jit_says_when_an_argument_keeps_it_from_reusing_a_reading():
+    @qp.qnode(qp.device("default.qubit"))
+    def circuit(x, w, settings):
+        qp.RY(w[0] + x[0], 0)
+        return qp.expval(qp.Z(0))
+
+    with pytest.warns(pq.FallbackWarning, match="read at every call"):
+        plan = pq.plan(circuit, jit=True)(X, W, threading.Lock())
+    assert "changes jit=True would miss" in plan.fallbacks[0]
+
+
+@slow_reading
+@pytest.mark.parametrize("make", [lambda: torch.nn.GRUCell(3, 3), torch.nn.PReLU])
+def test_a_layer_takes_a_frozen_module_in_single_precision(make):
+    module = make().requires_grad_(False)
+
+    @qp.qnode(qp.device("default.qubit"))
+    def circuit(inputs, w):
+        qp.RY(module(inputs * w)[..., 1], 0)
+        return qp.expval(qp.Z(0))
+
+    ours, stock = pq.nn.QuantumLayer(circuit, {"w": 3}), qp.qnn.TorchLayer(circuit, {"w": 3})
+    stock.load_state_dict(ours.state_dict())
+    for layer in (ours, stock):
+        layer(torch.tensor(X).float()).sum().backward()
+    assert_close(ours.w.grad, stock.w.grad, 1e-5)

@@ -13,6 +13,7 @@ from scipy import special
 
 from pennylane_qntk.arrays import ArrayType, to_numpy
 from pennylane_qntk.circuits.errors import Untraceable
+from pennylane_qntk.circuits.functions import PARTIAL
 from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.parameters import take_apart
 from pennylane_qntk.circuits.traced import Traced, mapped, objects_of, pinned
@@ -95,8 +96,7 @@ class JaxRecorder:
             self.has_custom_derivatives = True
             return self._run(settings["call_jaxpr"], operands)
         if name == "cond":
-            branches = [self._run(branch, operands[1:]) for branch in settings["branches"]]
-            return [_select(operands[0], *choices) for choices in zip(*branches, strict=True)]
+            return self._cond(*operands, branches=settings["branches"])
         if name == "scan":
             return self._scan(operands, **settings)
         if name == "while":
@@ -129,6 +129,14 @@ class JaxRecorder:
             self.graph.refuse("an entry is updated twice in one step")
         updated = _SCATTERED_UPDATES[equation.primitive.name](target, np.ravel(updates)[placed - 1])
         return np.where(placed > 0, updated, target)
+
+    def _cond(self, index: Any, *operands: Any, branches: Any) -> list[Any]:
+        """Select among all branches, unless one may be undefined for the samples that do not take it."""
+        first = len(self.graph.steps)
+        results = [self._run(branch, list(operands)) for branch in branches]
+        if any(code in PARTIAL for code, _, _ in list(self.graph.steps)[first:]):
+            return results[int(pinned(index))]
+        return [_select(index, *choices) for choices in zip(*results, strict=True)]
 
     def _scan(self, operands: list[Any], jaxpr: Any, length: int, reverse: bool, **sizes: Any) -> list[Any]:
         first, last = sizes["num_consts"], sizes["num_consts"] + sizes["num_carry"]

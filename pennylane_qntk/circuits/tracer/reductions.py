@@ -247,7 +247,14 @@ _RULES: dict[Any, Callable[..., Any]] = {
     np.trace: lambda a, *args, **kwargs: _sum(np.diagonal(a, *args, **kwargs), -1),
     "matmul": _contracting(np.matmul),
     **{function: _contracting(function) for function in (np.dot, np.inner, np.tensordot)},
-    "add.reduce": lambda a, axis=0, **options: _sum(a, axis, **options),
-    "multiply.outer": lambda a, b: np.reshape(np.outer(a, b), np.shape(a) + np.shape(b)),
 }
 NUMPY_RULES.update(_RULES)
+for _method, _function in {
+    "add.reduce": np.sum,
+    "multiply.reduce": np.prod,
+    "maximum.reduce": np.max,
+    "minimum.reduce": np.min,
+    "add.accumulate": np.cumsum,
+    "multiply.accumulate": np.cumprod,
+}.items():
+    NUMPY_RULES[_method] = lambda a, axis=0, rule=_RULES[_function], **options: rule(a, axis, **options)

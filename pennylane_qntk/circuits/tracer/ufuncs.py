@@ -249,12 +249,17 @@ def _apply(ufunc: Any, *operands: Any) -> Any:
     return rounded_to(numbers, result_dtype, graph, inexact=ufunc in _INEXACT and not is_square)
 
 
+def _outer(ufunc: Any, a: Any, b: Any) -> Any:
+    return ufunc(np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), np.reshape(b, np.shape(b)))
+
+
 def _on_an_entry(entry: Scalar, ufunc: Any, *others: Any) -> Any:
     return ufunc(entry, *others)
 
 
 for _ufunc in [*_RULES, *_ON_BOOLEANS]:
     NUMPY_RULES[_ufunc.__name__] = functools.partial(_apply, _ufunc)
+    NUMPY_RULES[f"{_ufunc.__name__}.outer"] = functools.partial(_outer, _ufunc)
 # In an object array, NumPy calls the method that is named after the function.
 for _ufunc in [*_INEXACT, np.sqrt, np.rint, np.fabs, np.fmod]:
     setattr(Scalar, _ufunc.__name__, functools.partialmethod(_on_an_entry, _ufunc))

@@ -21,6 +21,7 @@ from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
 from pennylane_qntk.circuits.gates import pauli_rotation
 from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.sampling.sampler import Counts, Experiment
+from pennylane_qntk.fallbacks import fall_back
 from pennylane_qntk.forks import fork_safe_lock
 
 REGISTER = "c"
@@ -91,7 +92,8 @@ class Transpiler:
             self._options["seed_transpiler"] = 0
         try:
             self._key: Hashable = (_describe(backend), fingerprint(dict(options)), blind)
-        except Opaque:  # an option that could change unnoticed
+        except Opaque:
+            fall_back("transpiled at every call", "a transpiler option could change unnoticed")
             self._key = None
 
     def experiment(self, experiment: Experiment) -> Transpiled:
@@ -110,7 +112,8 @@ class Transpiler:
             gates, measured = self._gates(experiment, symbols)
         except Unsupported:
             raise
-        except Exception:  # a fault of the circuit's own comes up again, on numbers
+        except Exception as error:  # a fault of the circuit's own comes up again, on numbers
+            fall_back("transpiled for each set of angles", f"symbolic angles raised {error!r}")
             return self._point_by_point(experiment, overrides)
         return self._cached(
             self._circuit_key(gates, measured, overrides), lambda: self._compile(gates, measured, overrides)

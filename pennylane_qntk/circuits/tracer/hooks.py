@@ -1,14 +1,18 @@
-"""Teaches three parts of PennyLane about traced arrays, for as long as a circuit is being traced.
+"""Teaches parts of PennyLane and NumPy about traced arrays, for as long as a circuit is being read.
 
 Each hook leaves all other arguments to the original, so code on other threads sees no difference.
 """
 
 import contextlib
+import random
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pennylane as qp
+from numpy._core import _methods
 
 from pennylane_qntk.circuits.traced import Traced, graph_in, mapped, objects_of
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, dtype_of, stopped
@@ -18,12 +22,20 @@ _original_new, _original_ufunc = _tensor.__new__, _tensor.__array_ufunc__
 # The function inside the decorator, so that the hook holds under whatever name it was imported.
 _detach_cell = qp.math.detach.__closure__[qp.math.detach.__code__.co_freevars.index("fn")]
 _original_detach = _detach_cell.cell_contents
+_original_entropy = vars(random)["_urandom"]
 
 
 class Hooks:
-    """`saw_detach` says whether ``qp.math.detach`` has been called, on any kind of array."""
+    """Notes whether ``qp.math.detach`` has been called, and whether a generator was made without a seed."""
 
-    saw_detach = False
+    def __init__(self) -> None:
+        self.saw_detach, self.saw_entropy, self._thread = False, False, threading.get_ident()
+
+    def entropy(self, size: int) -> bytes:
+        """Return the system's random bytes. A ``RandomState`` asks for them even if it has a seed."""
+        if threading.get_ident() == self._thread:
+            self.saw_entropy |= "RandomState" not in sys._getframe(2).f_code.co_names
+        return _original_entropy(size)
 
     def detach(self, tensor: Any, like: str | None = None) -> Any:
         """``qp.math.detach`` would take a traced array for NumPy's, which has no gradient to stop."""
@@ -49,17 +61,24 @@ def _array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
     return _original_ufunc(self, ufunc, method, *inputs, **kwargs)
 
 
+def _has_attribute(value: Any, name: str) -> bool:
+    """NumPy's mean and variance would convert a result that has a dtype to a plain number."""
+    return not isinstance(value, Traced) and hasattr(value, name)
+
+
 @contextlib.contextmanager
-def hooked_into_pennylane() -> Iterator[Hooks]:
+def hooked_into_libraries() -> Iterator[Hooks]:
     """Install the hooks. Call it inside `alone_in_pennylane`."""
-    before = _detach_cell.cell_contents, vars(_tensor)["__new__"], _tensor.__array_ufunc__
+    before: tuple[Any, ...] = _detach_cell.cell_contents, vars(_tensor)["__new__"], _tensor.__array_ufunc__
+    before += vars(random)["_urandom"], vars(_methods).get("hasattr", hasattr)
     hooks = Hooks()
     try:
-        _install(hooks.detach, staticmethod(_new), _array_ufunc)
+        _install(hooks.detach, staticmethod(_new), _array_ufunc, hooks.entropy, _has_attribute)
         yield hooks
     finally:
         _install(*before)
 
 
-def _install(detach: Any, new: Any, array_ufunc: Any) -> None:
+def _install(detach: Any, new: Any, array_ufunc: Any, entropy: Any, has_attribute: Any) -> None:
     _detach_cell.cell_contents, _tensor.__new__, _tensor.__array_ufunc__ = detach, new, array_ufunc
+    vars(random)["_urandom"], vars(_methods)["hasattr"] = entropy, has_attribute

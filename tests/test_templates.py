@@ -1,5 +1,6 @@
 import re
 
+import jax
 import numpy as np
 import pennylane as qp
 import pytest
@@ -54,7 +55,9 @@ def test_a_single_feature_has_no_pairs():
     ("template", "shape"), [(ZZFeatureMap, (2,)), (RealAmplitudes, (4,)), (RealAmplitudes, (2, 2))]
 )
 def test_templates_are_valid_operations(template, shape):
-    qp.ops.functions.assert_valid(template(angles(*shape), wires=[1, 0], reps=1, entanglement="sca"))
+    op = template(angles(*shape), wires=[1, 0], reps=1, entanglement="sca")
+    # PennyLane's program capture accepts one version of JAX only.
+    qp.ops.functions.assert_valid(op, skip_capture=jax.__version__ != "0.7.1")
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def _referents(value: Any) -> Iterator[Any]:
     elif isinstance(value, dict | list | tuple):
         if len(value) <= _MOST_ITEMS:
             yield from value.values() if isinstance(value, dict) else value
-    elif (module := type(value).__module__).startswith(_HOLDERS) or not is_library(module):
+    elif (module := type(value).__module__ or "").startswith(_HOLDERS) or not is_library(module):
         yield from getattr(value, "__dict__", {}).values()
 
 

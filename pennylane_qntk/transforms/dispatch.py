@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pennylane_qntk.circuits.arguments import ArgumentNames, Call, require_same_index
+from pennylane_qntk.circuits.arguments import require_same_index
 from pennylane_qntk.engines.circuit_model import one_run
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.qnode_models import QNodeModels
@@ -13,11 +13,6 @@ from pennylane_qntk.transforms.call_checks import CallChecks
 from pennylane_qntk.transforms.problem import Problem
 
 Computation = Callable[..., Any]
-
-
-def argument_names(problem: Problem) -> ArgumentNames | None:
-    """Return the names of the arguments that a QNode was called with, or None for a module."""
-    return problem._call.names if isinstance(problem._call, Call) else None
 
 
 def apply(model: Any, compute: Computation, keywords: Sequence[str], options: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.pickling import dumps
 from pennylane_qntk.results.history import History
 from pennylane_qntk.results.structure import Place, leaves_by_path, mapped, structure_of
-from pennylane_qntk.transforms.dispatch import apply, argument_names
+from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.weight_batches import WeightBatches
 
@@ -223,7 +223,7 @@ class PathKernel(TangentKernel):
             self._args = tuple(values.values())
 
     def _flat_points(self, problem: Problem) -> Array:
-        if self._arguments is not None and (names := argument_names(problem)) is not None:
+        if self._arguments is not None and (names := problem.argument_names) is not None:
             _require_same_arguments(self._arguments, names)
         return super()._flat_points(problem)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pennylane_qntk.arrays import Array, converter_like, library_of
 from pennylane_qntk.circuits.arguments import (
+    ArgumentNames,
     Call,
     Data,
     Leaf,
@@ -55,6 +56,11 @@ class Problem:
     def redraws(self) -> bool:
         """Whether the model is random, so that only the results of one evaluation belong together."""
         return isinstance(self._source, CircuitModel) and self._source.redraws
+
+    @property
+    def argument_names(self) -> ArgumentNames | None:
+        """The names of the arguments that a QNode was called with, or None for a module."""
+        return self._call.names if isinstance(self._call, Call) else None
 
     def require_one_draw(self, job: str) -> None:
         """Refuse a `job` that combines two evaluations, if the model is random."""

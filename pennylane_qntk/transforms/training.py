@@ -16,7 +16,7 @@ from pennylane_qntk.results.losses import objective_of, read_targets
 from pennylane_qntk.results.measurement import Measurement, jacobians_held, measure, measure_outputs
 from pennylane_qntk.theory.losses import Objective
 from pennylane_qntk.theory.sgd import UpdateRule
-from pennylane_qntk.transforms.dispatch import apply, argument_names
+from pennylane_qntk.transforms.dispatch import apply
 from pennylane_qntk.transforms.preflight import try_loss
 from pennylane_qntk.transforms.problem import Problem
 from pennylane_qntk.transforms.recipe import Recipe
@@ -148,7 +148,7 @@ def train(
             advice = f" Lower learning_rate={rate}." if status == "diverged" else ""
             message = f"Training stopped at step {len(run.losses) - 1} of {steps}: {status}.{advice}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return History(run.losses, run.records, status, view, argument_names(problem))
+        return History(run.losses, run.records, status, view, problem.argument_names)
 
     return apply(model, compute, ("y", "x_test"), options)
 

@@ -202,6 +202,7 @@ STATES = np.vstack([np.arange(1.0, 9), np.eye(8)[3], [1, 0, 0, 0, 0, 0, 0, 1]])
 
 
 @pytest.mark.falls_back("transpiled anew")
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_data_dependent_states_are_bound_for_each_point():
     qnode = qp.QNode(embedded, aer(with_readout(noise.NoiseModel())))
     assert pq.plan(qnode)(STATES, W).engine == "qiskit"
@@ -213,6 +214,7 @@ def test_data_dependent_states_are_bound_for_each_point():
 
 @pytest.mark.parametrize("embedding", [qp.AmplitudeEmbedding, qp.StatePrep])
 @pytest.mark.falls_back("transpiled anew")
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_data_dependent_states_get_the_plugins_noise(embedding):
     device = aer(asymmetric_model(), optimization_level=0, seed_simulator=1)
     qnode = qp.QNode(lambda x, weights: embedded(x, weights, embedding), device)
@@ -221,6 +223,7 @@ def test_data_dependent_states_get_the_plugins_noise(embedding):
 
 
 @pytest.mark.falls_back("transpiled anew")
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_data_dependent_states_are_routed_and_mitigated():
     device = copy.copy(bogota())
     device.noise_model = with_readout(noise.NoiseModel())
@@ -233,6 +236,7 @@ def test_data_dependent_states_are_routed_and_mitigated():
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_points_that_route_differently_are_read_on_the_same_qubits():
     def operations(point):
         return [qp.X(0), qp.CNOT([0, 2])] if float(point[0]) < 0 else [qp.X(1)]

@@ -160,6 +160,7 @@ def test_bits_wires_and_bases_agree_with_the_exact_jacobian(shots):
     np.testing.assert_allclose(found, pq.jacobian(exact(function))(X, WEIGHTS), atol=4 / np.sqrt(shots))
 
 
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_data_in_a_state_preparation_resumes(service):
     def function(x, weights):
         qp.AmplitudeEmbedding(x, [0, 1], normalize=True)

@@ -110,6 +110,7 @@ def test_a_mid_circuit_measurement():
 
 
 @pytest.mark.falls_back("transpiled anew")
+@pytest.mark.falls_back("transpiled for each set of angles")
 def test_states_that_are_transpiled_for_each_sample():
     @qp.qnode(bogota(1))
     def circuit(x, w):

@@ -84,7 +84,9 @@ def differences(circuit, weights):
 @engines
 @pytest.mark.parametrize("scale", [1, 0])
 @pytest.mark.parametrize("name", CIRCUITS)
-@pytest.mark.falls_back("treats specially", "other parameters than its trace", "turned into text")
+@pytest.mark.falls_back(
+    "treats specially", "other parameters than its trace", "turned into text", "a second name"
+)
 def test_jacobian_matches_differences_of_the_qnode(name, scale, engine):
     function, may_refuse = CIRCUITS[name]
     circuit = qp.QNode(function, qp.device("default.qubit"))

@@ -113,7 +113,7 @@ class Transpiler:
         except Unsupported:
             raise
         except Exception as error:  # a fault of the circuit's own comes up again, on numbers
-            fall_back("transpiled for each set of angles", f"symbolic angles raised {error!r}")
+            fall_back("transpiled for each set of angles", f"symbolic angles raised {type(error).__name__}")
             return self._point_by_point(experiment, overrides)
         return self._cached(
             self._circuit_key(gates, measured, overrides), lambda: self._compile(gates, measured, overrides)

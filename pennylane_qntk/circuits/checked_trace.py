@@ -47,7 +47,7 @@ class Trace:
             self._recorder = TorchRecorder(graph)
         # torch's and JAX's own traces show where a gradient stops. Traced NumPy arrays may not.
         self._knows_slopes = tracer != "numpy" or not runs.has_autodiff()
-        graph.avoids_kinks = tracer == "numpy" and not {"torch", "jax"}.isdisjoint(runs.libraries()[:-1])
+        graph.imitated = set(runs.libraries()) - {"numpy"} if tracer == "numpy" else set()
         if not traces_data:
             graph.pin_leaves(self._features)
         try:
@@ -58,7 +58,7 @@ class Trace:
         if graph.failure is not None:
             raise graph.failure
         graph.require_no_aliases()
-        graph.avoids_kinks = graph.has_python_numbers = False
+        graph.imitated, graph.has_python_numbers = set(), False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

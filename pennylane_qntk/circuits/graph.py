@@ -57,7 +57,8 @@ class Graph:
         self.squares: dict[int, int] = {}
         self.rounding: Any = None  # the graph's `Rounding`, once it needs one
         self.failure: Untraceable | None = None
-        self.avoids_kinks = False  # because the tracer stands in for a library with other slopes there
+        # Traced NumPy arrays may stand in for those of these libraries, which differ in corner cases.
+        self.imitated: set[str] = set()
         self.has_python_numbers = False  # which raise an error where NumPy's give infinity
         self._replaced: list[Any] = []
         self.first_branch: tuple[str, int] | None = None  # in the user's code

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 
 from pennylane_qntk.arrays import Array
@@ -145,7 +146,9 @@ class _Reader:
             tracers = list(dict.fromkeys([library, "numpy"]))
             traces_data = method == TRACED or not can_pin_data
             if library == "jax" != data_type.library and traces_data and can_pin_data:
-                tracers.reverse()  # JAX's trace would treat the data as a JAX array
+                # JAX's trace treats the data as a JAX array, and would promote narrow integers otherwise.
+                is_narrow = data_type.kind != "f" and np.dtype(data_type.numpy_dtype).itemsize < 4
+                tracers = ["numpy"] if is_narrow else ["numpy", "jax"]
             for tracer in tracers:
                 if not self._is_random and method != self._skipped_method:
                     yield method, functools.partial(self._traced, tracer, traces_data)

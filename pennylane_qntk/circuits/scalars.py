@@ -4,6 +4,7 @@ In an object array NumPy treats them as opaque, so ``np.sin(x)`` calls ``x.sin()
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,9 +15,16 @@ from pennylane_qntk.circuits import functions as f
 from pennylane_qntk.circuits.graph import LATE, LIVE, Graph
 from pennylane_qntk.circuits.rounding import rounding_of
 from pennylane_qntk.circuits.traced import BOOL, COMPLEX, FLOAT, INT, Traced
+from pennylane_qntk.fallbacks import is_library
 
 _REAL_TYPES = (float, int, np.floating, np.integer, np.bool_)
 _COMPLEX_TYPES = (complex, np.complexfloating)
+_WRAPPERS = (
+    "abc",
+    "autograd.",
+    "numpy.",
+    "pennylane.numpy.",
+)  # the modules between a user and a test of type
 
 
 class Scalar(Traced):
@@ -25,6 +33,18 @@ class Scalar(Traced):
     shape, ndim, size = (), 0, 1
     __iter__ = None
     number: Any = property(lambda self: self, doc="The value without its dtype.")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """NumPy's type of scalar. Other libraries have arrays without axes instead, so a user may not ask."""
+        if self.graph.imitated:
+            caller = sys._getframe(1)
+            if caller.f_code.co_name in ("isscalar", "__instancecheck__"):
+                while caller.f_globals.get("__name__", "").startswith(_WRAPPERS) and caller.f_back:
+                    caller = caller.f_back
+            if not is_library(caller.f_globals.get("__name__")):
+                self.graph.refuse("the circuit tests the type of a number")
+        return self.dtype.type
 
     def objects(self) -> Any:
         holder = np.empty((), object)
@@ -92,7 +112,6 @@ class Real(Scalar):
 
     __slots__ = ("node",)
     _fields = ("graph", "node")
-    __class__ = np.float64  # type: ignore[assignment]
     dtype = FLOAT
     imag = 0.0
     real = Scalar.number
@@ -125,7 +144,7 @@ class Real(Scalar):
 
     def note_kink(self) -> None:
         """Note that a function has a kink where this number is zero."""
-        if self.graph.avoids_kinks and self.live and self.graph.pin(self.apply(f.EQUAL, 0.0).node):
+        if self.graph.imitated - {"autograd"} and self.live and self.graph.pin(self.apply(f.EQUAL, 0.0).node):
             self.graph.refuse("abs or clip is applied exactly at its kink")
 
     def _is_outcome_and(self, other: Any, value: float) -> bool:
@@ -188,7 +207,6 @@ class Typed(Scalar):
     """A `Real` that the user's code sees as a boolean, an integer or a float of lower precision."""
 
     __slots__ = _fields = ("number", "dtype")
-    __class__ = property(lambda self: self.dtype.type)
     imag = 0.0
     real = property(lambda self: self)
 
@@ -242,7 +260,6 @@ class Complex(Scalar):
 
     __slots__ = ("imag", "real")
     _fields = ("real", "imag", "graph")
-    __class__ = np.complex128  # type: ignore[assignment]
     dtype = COMPLEX
 
     def __init__(self, real: Any, imag: Any, graph: Graph) -> None:

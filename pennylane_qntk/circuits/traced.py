@@ -40,9 +40,11 @@ def remembering(method: Callable[..., Any]) -> Callable[..., Any]:
     def remembered(self: "Traced", *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
-        except (Untraceable, IndexError):  # an index out of range is the same error in NumPy
+        except Untraceable:
             raise
         except Exception as error:
+            if isinstance(error, IndexError) and "jax" not in self.graph.imitated:  # JAX would clamp it
+                raise
             self.graph.refuse(f"the tracer cannot follow this step ({type(error).__name__}: {error})")
 
     return remembered

@@ -32,6 +32,12 @@ def test_no_program_is_wrong_and_most_are_answered(first):
     assert len(reports["right"]) >= 95, "\n\n".join(reports["refused"])
 
 
+@pytest.mark.parametrize("seed", [708, 1882, 5554, 7110, 8970, 9942, 21287, 21545])
+@pytest.mark.falls_back("read as", "read again")
+def test_programs_whose_checked_samples_hide_a_difference(seed):
+    assert first_with_a_reference(seed, judge)[1].outcome == "right"
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_closed_form_equals_the_plain_qnode(seed):
     def both_ways(script):

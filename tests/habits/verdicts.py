@@ -122,18 +122,24 @@ def _rounding_noise(script, variables, expected, quantity):
 
 
 def _is_more_precise(script, variables, quantity, row, actual, wanted):
-    """Whether a row is the plain QNode's with double weights, and only rounding sets the single ones apart.
+    """Whether a row is the plain QNode's in double precision, which only rounding sets apart.
 
     ``sin(w + 255)`` loses three digits in float32 that no nudge of the weights reveals.
     """
     data, weights = variables["arguments"]()
-    doubled = weights.double() if script.weight_library == "torch" else weights.astype(float)
+    sample = samples_of(data)[row]
     try:
-        precise = reference(script, variables["circuit"], samples_of(data)[row : row + 1], doubled)
+        precise = reference(script, variables["circuit"], [_doubled(sample)], _doubled(weights))
     except NoReference:
         return False
     values, scale = getattr(precise, quantity).ravel(), precise.scales[0]
     return abs(values - actual[row]).max() <= 1e-8 * scale and abs(values - wanted[row]).max() <= 1e-4 * scale
+
+
+def _doubled(array):
+    if "float32" not in str(array.dtype):
+        return array
+    return array.double() if hasattr(array, "double") else array.astype(float)
 
 
 def _failure(label, error):

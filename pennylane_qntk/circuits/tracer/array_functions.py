@@ -121,6 +121,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
+    if a.dtype == BOOL:
+        a.graph.refuse("np.round of booleans has half precision")
     if a.dtype.kind != "f" and decimals >= 0:
         return a.copy()
     scale = 10.0 ** abs(decimals)

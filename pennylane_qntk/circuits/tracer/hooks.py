@@ -16,12 +16,14 @@ from numpy._core import _methods
 
 from pennylane_qntk.circuits.traced import Traced, graph_in, mapped, objects_of
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, dtype_of, stopped
+from pennylane_qntk.fallbacks import is_library
 
 _tensor = qp.numpy.tensor
 _original_new, _original_ufunc = _tensor.__new__, _tensor.__array_ufunc__
 # The function inside the decorator, so that the hook holds under whatever name it was imported.
 _detach_cell = qp.math.detach.__closure__[qp.math.detach.__code__.co_freevars.index("fn")]
 _original_detach = _detach_cell.cell_contents
+_original_interface = qp.math.get_interface
 _original_entropy = vars(random)["_urandom"]
 
 
@@ -61,6 +63,14 @@ def _array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
     return _original_ufunc(self, ufunc, method, *inputs, **kwargs)
 
 
+def _interface(*values: Any) -> Any:
+    """A traced array reports NumPy, which is the wrong answer to the user if it stands in for another."""
+    is_asked_by_user = not is_library(sys._getframe(1).f_globals.get("__name__"))
+    if is_asked_by_user and (graph := graph_in(values)) is not None and graph.imitated:
+        graph.refuse("the circuit asks which library an array belongs to")
+    return _original_interface(*values)
+
+
 def _has_attribute(value: Any, name: str) -> bool:
     """NumPy's mean and variance would convert a result that has a dtype to a plain number."""
     return not isinstance(value, Traced) and hasattr(value, name)
@@ -69,16 +79,20 @@ def _has_attribute(value: Any, name: str) -> bool:
 @contextlib.contextmanager
 def hooked_into_libraries() -> Iterator[Hooks]:
     """Install the hooks. Call it inside `alone_in_pennylane`."""
-    before: tuple[Any, ...] = _detach_cell.cell_contents, vars(_tensor)["__new__"], _tensor.__array_ufunc__
-    before += vars(random)["_urandom"], vars(_methods).get("hasattr", hasattr)
     hooks = Hooks()
+    replacements = [
+        (_detach_cell, "cell_contents", hooks.detach),
+        (_tensor, "__new__", staticmethod(_new)),
+        (_tensor, "__array_ufunc__", _array_ufunc),
+        (qp.math, "get_interface", _interface),
+        (random, "_urandom", hooks.entropy),
+        (_methods, "hasattr", _has_attribute),
+    ]
+    originals = [(owner, name, getattr(owner, name, hasattr)) for owner, name, _ in replacements]
     try:
-        _install(hooks.detach, staticmethod(_new), _array_ufunc, hooks.entropy, _has_attribute)
+        for replacement in replacements:
+            setattr(*replacement)
         yield hooks
     finally:
-        _install(*before)
-
-
-def _install(detach: Any, new: Any, array_ufunc: Any, entropy: Any, has_attribute: Any) -> None:
-    _detach_cell.cell_contents, _tensor.__new__, _tensor.__array_ufunc__ = detach, new, array_ufunc
-    vars(random)["_urandom"], vars(_methods)["hasattr"] = entropy, has_attribute
+        for original in originals:
+            setattr(*original)

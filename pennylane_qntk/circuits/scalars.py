@@ -19,12 +19,7 @@ from pennylane_qntk.fallbacks import is_library
 
 _REAL_TYPES = (float, int, np.floating, np.integer, np.bool_)
 _COMPLEX_TYPES = (complex, np.complexfloating)
-_WRAPPERS = (
-    "abc",
-    "autograd.",
-    "numpy.",
-    "pennylane.numpy.",
-)  # the modules between a user and a test of type
+_WRAPPERS = ("autograd.", "numpy", "pennylane.numpy.")  # the modules between a user and np.isscalar
 
 
 class Scalar(Traced):
@@ -39,7 +34,9 @@ class Scalar(Traced):
         """NumPy's type of scalar. Other libraries have arrays without axes instead, so a user may not ask."""
         if self.graph.imitated:
             caller = sys._getframe(1)
-            if caller.f_code.co_name in ("isscalar", "__instancecheck__"):
+            if caller.f_code.co_name == "__instancecheck__":
+                caller = caller.f_back or caller
+            elif caller.f_code.co_name == "isscalar":
                 while caller.f_globals.get("__name__", "").startswith(_WRAPPERS) and caller.f_back:
                     caller = caller.f_back
             if not is_library(caller.f_globals.get("__name__")):

@@ -430,6 +430,10 @@ def test_statistics_of_lists_and_methods_of_ufuncs_are_traced(angles):
     check(angles)
 
 
+def test_functions_of_qp_numpy_on_single_weights_are_traced():
+    check(lambda x, w: qp.numpy.tanh(w[0]) * (x - x.mean()), weights=qp.numpy.array(W))
+
+
 def test_a_cond_may_guard_a_domain():
     def angles(x, w):
         return jax.lax.cond(x[0] > 0.5, lambda: w * jnp.sqrt(x[0] - 0.5), lambda: w)

@@ -166,6 +166,9 @@ class _Reader:
 
     def _traced(self, tracer: str, traces_data: bool) -> tuple[Program, Trace]:
         sample = self._sample
+        can_read_each = sample.data is not NO_DATA and not sample.data_varies
+        if sample.uses_type and tracer == "numpy" and traces_data and can_read_each:
+            raise Untraceable("it uses type(), which tells traced data from real data, unlike isinstance()")
         graph = sample.graph()
         trace = Trace(sample.runs, sample.data, graph, tracer, traces_data, "torch" in sample.libraries)
         with trace.recording():

@@ -19,6 +19,7 @@ from pennylane_qntk.circuits.plain import first_accepted
 from pennylane_qntk.circuits.program import Draft
 from pennylane_qntk.circuits.randomness import Generators
 from pennylane_qntk.circuits.readout import split
+from pennylane_qntk.circuits.references import reachable, uses_type
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.circuits.tracer.hooks import Hooks
 
@@ -46,6 +47,7 @@ class Sample:
         libraries: The array libraries of the arguments and of the tape. `library` is the one to trace with.
         detaches: Whether the function called ``qp.math.detach``.
         draws: Whether it drew random numbers.
+        uses_type: Whether it may call ``type``.
         outsiders: The tape's parameters that require a gradient, although the arguments did not.
     """
 
@@ -62,7 +64,8 @@ class Sample:
     ) -> None:
         self.source, self.target, self.data, self.data_varies = source, target, data, data_varies
         self.row, self._weights, self.point = row, weights, np.concatenate([row, weights])
-        generators = Generators([source.build, *call.slots.values()])
+        referents = reachable([source.build, *call.slots.values()])
+        generators, self.uses_type = Generators(referents), any(map(uses_type, referents))
         before = generators.states()
         try:
             with following_gradients() if "torch" in sys.modules else nullcontext():  # so that outsiders show

@@ -434,6 +434,15 @@ def test_functions_of_qp_numpy_on_single_weights_are_traced():
     check(lambda x, w: qp.numpy.tanh(w[0]) * (x - x.mean()), weights=qp.numpy.array(W))
 
 
+@slow_reading
+@jits
+def test_a_test_of_type_holds_on_samples_that_are_not_checked(jit):
+    def angles(x, w):
+        return w * (3 * x[0] if type(x[0]) is np.float64 and 0.2 < x[0] < 0.5 else x[0])
+
+    check(angles, np.array([[0.9], [-1.0], [0.3]]), tracing="traced per sample", jit=jit)
+
+
 def test_a_cond_may_guard_a_domain():
     def angles(x, w):
         return jax.lax.cond(x[0] > 0.5, lambda: w * jnp.sqrt(x[0] - 0.5), lambda: w)

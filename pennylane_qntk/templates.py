@@ -13,7 +13,7 @@ import pennylane as qp
 from pennylane.operation import Operation, Operator
 from pennylane.wires import Wires
 
-from pennylane_qntk.arrays import whole_number
+from pennylane_qntk.support.checks import whole_number
 
 __all__ = ["RealAmplitudes", "ZZFeatureMap"]
 

@@ -9,12 +9,12 @@ import numpy as np
 import pennylane as qp
 from autograd.tracer import Box
 
-from pennylane_qntk.arrays import Array, is_tensor
 from pennylane_qntk.circuits.errors import Untraceable
 from pennylane_qntk.circuits.parameters import is_library_class, peek, undisguised
-from pennylane_qntk.circuits.rounding import DOUBLE_BITS, agreement_at, significant_bits
-from pennylane_qntk.circuits.scalars import Real
-from pennylane_qntk.circuits.traced import adopted
+from pennylane_qntk.circuits.tracer.rounding import DOUBLE_BITS, agreement_at, significant_bits
+from pennylane_qntk.circuits.tracer.scalars import Real
+from pennylane_qntk.circuits.tracer.traced import adopted
+from pennylane_qntk.support.arrays import Array, is_tensor
 
 # These differ from run to run, and do not change what the circuit does.
 _LABELS = ("id", "meas_uid")

@@ -11,8 +11,9 @@ import numpy as np
 import pennylane as qp
 from autograd.tracer import Box
 
-from pennylane_qntk.arrays import Array, library_of, to_numpy
-from pennylane_qntk.circuits.traced import nested
+from pennylane_qntk.circuits.tracer.traced import nested
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import Array, library_of, to_numpy
 
 _TORCH_EXITS = ("item", "tolist", "numpy", "__array__", "__float__", "__complex__")
 _TORCH_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -48,11 +49,11 @@ def require_followed(values: Iterable[Any]) -> None:
             inner = entry
             while (
                 isinstance(inner, Box)
-                and isinstance(inner._value, Box)
-                and inner._value._trace < inner._trace
+                and isinstance(compat.boxed_value(inner), Box)
+                and compat.trace_level(compat.boxed_value(inner)) < compat.trace_level(inner)
             ):
-                inner = inner._value  # a higher derivative
-            held = getattr(inner, "_value", None) if isinstance(inner, Box) else None
+                inner = compat.boxed_value(inner)  # a higher derivative
+            held = compat.boxed_value(inner) if isinstance(inner, Box) else None
             if isinstance(held, Box) or getattr(held, "dtype", None) == np.dtype(object):
                 raise TypeError("NumPy's own functions are applied to an ArrayBox")
 

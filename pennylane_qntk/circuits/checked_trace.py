@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, is_tensor, to_numpy
 from pennylane_qntk.circuits import autodiff
 from pennylane_qntk.circuits.agreement import Pair, are_close, paired, require_close
-from pennylane_qntk.circuits.arguments import NO_DATA, Data
 from pennylane_qntk.circuits.errors import StoppedGradient
 from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.parameters import is_library_class, peek, undisguised, varies
 from pennylane_qntk.circuits.plain import PlainRuns, shaped_like_a_sample
-from pennylane_qntk.circuits.rounding import agreement_at, rounding_of
-from pennylane_qntk.circuits.scalars import Real
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.circuits.traced import objects_of
 from pennylane_qntk.circuits.tracer.dtypes import leaves
+from pennylane_qntk.circuits.tracer.rounding import agreement_at, rounding_of
+from pennylane_qntk.circuits.tracer.scalars import Real
+from pennylane_qntk.circuits.tracer.traced import objects_of
+from pennylane_qntk.inputs.data import NO_DATA, Data
+from pennylane_qntk.support.arrays import Array, is_tensor, to_numpy
 
 # A step away from special values such as zeros, which would hide a fault. The longest that keeps the branch.
 _NUDGES = (0.07, 1e-3, 0.0)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Untraceable
+from pennylane_qntk.support.arrays import Array
 
 # The longest comes first, since rounding errors grow as the step shrinks.
 _STEPS = (2.0**-7, 2.0**-11, 2.0**-15)

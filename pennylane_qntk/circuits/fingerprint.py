@@ -9,11 +9,12 @@ import numpy as np
 import pennylane as qp
 from pennylane.measurements import ExpectationMP
 
-from pennylane_qntk.arrays import is_tensor, to_numpy
-from pennylane_qntk.circuits.arguments import Leaf
 from pennylane_qntk.circuits.parameters import is_library_class
-from pennylane_qntk.circuits.scalars import Complex, Real, Typed
-from pennylane_qntk.circuits.traced import Traced, TracedArray, adopted
+from pennylane_qntk.circuits.tracer.scalars import Complex, Real, Typed
+from pennylane_qntk.circuits.tracer.traced import Traced, TracedArray, adopted
+from pennylane_qntk.inputs.weights import Block
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import is_tensor, to_numpy
 
 _PLAIN = {int, float, complex, str, bool, bytes, range, type(None), np.float64, np.int64, np.complex128}
 _UNCHANGING = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, np.ufunc, enum.Enum)
@@ -38,8 +39,8 @@ def fingerprint(value: Any, *, opens_objects: bool = False) -> Hashable:
         kind = type(value)
         if kind is Real:
             return value.node
-        if kind is Leaf:
-            return (kind, *value)
+        if kind is Block:
+            return (kind, value.start, value.shape, value.type)
         if kind in _PLAIN:
             return (kind, value)
         if issubclass(kind, tuple | list):
@@ -62,8 +63,8 @@ def fingerprint(value: Any, *, opens_objects: bool = False) -> Hashable:
             if opens_objects or is_library_class(value):
                 return value
             raise Opaque
-        if is_library_class(kind) and hasattr(value, "_flatten"):
-            return (kind, describe(value._flatten()))
+        if is_library_class(kind) and compat.can_flatten(value):
+            return (kind, describe(compat.flatten_operator(value)))
         if not opens_objects:
             raise Opaque
         return describe_object(value)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import is_tensor
 from pennylane_qntk.circuits.errors import Refused, Unsupported, Untraceable
 from pennylane_qntk.circuits.parameters import in_numpy, is_library_class, peek, trains, undisguised, varies
-from pennylane_qntk.circuits.traced import Traced
+from pennylane_qntk.circuits.tracer.traced import Traced
+from pennylane_qntk.support.arrays import is_tensor
 
 # Up to this size a fixed gate's matrix is cheaper than its decomposition.
 _MATRIX_WIRES = 3

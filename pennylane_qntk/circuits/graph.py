@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.circuits import functions
+from pennylane_qntk.circuits import scalar_functions as functions
 from pennylane_qntk.circuits.errors import SampleDependent, Untraceable
-from pennylane_qntk.circuits.functions import ADD, DIVIDE, EQUAL, FMOD, KEEP, MULTIPLY, STOP
-from pennylane_qntk.fallbacks import user_line
+from pennylane_qntk.circuits.scalar_functions import ADD, DIVIDE, EQUAL, FMOD, KEEP, MULTIPLY, STOP
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.fallbacks import user_line
 
 LIVE = 1  # the node has a derivative with respect to the variables
 LATE = 2  # the node depends on a measured outcome

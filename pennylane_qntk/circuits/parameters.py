@@ -10,9 +10,16 @@ import pennylane as qp
 from autograd.tracer import Box, getval
 from scipy import sparse
 
-from pennylane_qntk.arrays import is_tensor, library_of, to_numpy
-from pennylane_qntk.circuits.scalars import Real
-from pennylane_qntk.circuits.traced import Traced, TracedArray, adopted, objects_of, present_values, wrap
+from pennylane_qntk.circuits.tracer.scalars import Real
+from pennylane_qntk.circuits.tracer.traced import (
+    Traced,
+    TracedArray,
+    adopted,
+    objects_of,
+    present_values,
+    wrap,
+)
+from pennylane_qntk.support.arrays import is_tensor, library_of, to_numpy
 
 _LIBRARY_MODULES = ("pennylane.", "pennylane_qntk.")
 

@@ -9,12 +9,21 @@ import numpy as np
 import pennylane as qp
 from autograd.tracer import Box
 
-from pennylane_qntk.arrays import Array, ArrayType, device_for_doubles, is_tensor, library_of, to_numpy
 from pennylane_qntk.circuits import autodiff
-from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data, Leaf, leaves_of
 from pennylane_qntk.circuits.errors import Refused, Unsupported
-from pennylane_qntk.circuits.rounding import significant_bits
 from pennylane_qntk.circuits.source import Source
+from pennylane_qntk.circuits.tracer.rounding import significant_bits
+from pennylane_qntk.inputs.binding import Call
+from pennylane_qntk.inputs.data import NO_DATA, Data
+from pennylane_qntk.inputs.weights import Block, leaves_of
+from pennylane_qntk.support.arrays import (
+    Array,
+    ArrayType,
+    device_for_doubles,
+    is_tensor,
+    library_of,
+    to_numpy,
+)
 
 # What a function raises when it is given the arrays of another library, or of mixed precision.
 _WRONG_TYPE_ERRORS = (TypeError, AttributeError, RuntimeError)
@@ -36,15 +45,16 @@ class PlainRuns:
 
     def __init__(self, source: Source, call: Call, data: Data, conversion: Conversion) -> None:
         self._source, self._call, self._data, self._conversion = source, call, data, conversion
-        self.leaves: list[Leaf] = [leaf for leaf in leaves_of(call.slots) if type(leaf) is Leaf]
-        tensors = (v for v in (*call.originals, *leaves_of(call.slots)) if is_tensor(v, "torch"))
+        self.leaves = call.blocks
+        values = [*(block.original for block in call.blocks), *leaves_of(call.slots)]
+        tensors = (value for value in values if is_tensor(value, "torch"))
         self.device = next((device_for_doubles(tensor.device) for tensor in tensors), None)
 
     @property
     def data_type(self) -> ArrayType:
         return self._conversion(self._data.type)
 
-    def weight_type(self, leaf: Leaf) -> ArrayType:
+    def weight_type(self, leaf: Block) -> ArrayType:
         held = self._conversion(leaf.type)
         return held if held.kind == "f" else held._replace(dtype="float64")
 
@@ -80,12 +90,12 @@ class PlainRuns:
         )
 
     def build(
-        self, sample: Any, weight_of: Callable[[Leaf], Any], constant_of: Callable[[Any], Any] | None = None
+        self, sample: Any, weight_of: Callable[[Block], Any], constant_of: Callable[[Any], Any] | None = None
     ) -> tuple[Any, bool]:
         """Call the function with any kind of arrays in the places of the sample and of each weight."""
         constant_of = constant_of or self.constant
         args, kwargs = self._call.placed(
-            sample, lambda v: weight_of(v) if type(v) is Leaf else constant_of(v)
+            sample, lambda v: weight_of(v) if type(v) is Block else constant_of(v)
         )
         with np.errstate(all="ignore"), self._mixing_precisions():
             return self._source.build(*args, **kwargs)

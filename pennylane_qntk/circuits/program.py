@@ -1,5 +1,6 @@
 """What an engine runs: circuits whose parameters and outcomes are nodes of one graph."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, to_numpy
 from pennylane_qntk.circuits.amplitudes import Amplitudes
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.functions import ADD, MULTIPLY
 from pennylane_qntk.circuits.gates import Gate, has_coefficient
 from pennylane_qntk.circuits.graph import Arithmetic, Graph
 from pennylane_qntk.circuits.parameters import peek, trains, varies
 from pennylane_qntk.circuits.readout import Readout, assemble
-from pennylane_qntk.circuits.scalars import Real
-from pennylane_qntk.circuits.traced import Traced, adopted, nodes_in, objects_of, wrap
+from pennylane_qntk.circuits.scalar_functions import ADD, MULTIPLY
+from pennylane_qntk.circuits.tracer.scalars import Real
+from pennylane_qntk.circuits.tracer.traced import Traced, adopted, nodes_in, objects_of, wrap
 from pennylane_qntk.circuits.unitaries import as_rotations
 from pennylane_qntk.circuits.whole_state import Density
+from pennylane_qntk.support.arrays import Array, to_numpy
 
 
 class Draft(NamedTuple):
@@ -70,6 +71,18 @@ class Program:
         # If so, cotangents reach the outcomes before any circuit has run.
         self.linear_readout = bool(np.all((code == ADD) | scales))
 
+    @functools.cached_property
+    def angle_nodes(self) -> Array:
+        """The nodes that gates take as parameters, and the constant one, in ascending order."""
+        return np.unique([self.one, *_parameter_nodes(self.circuits)])
+
+    @functools.cached_property
+    def outcome_nodes(self) -> Array:
+        """The nodes that measurements fill, circuit by circuit."""
+        return np.array(
+            [node for c in self.circuits for _, nodes in c.measurements for node in nodes], np.int64
+        )
+
 
 def build_program(
     graph: Graph, drafts: Sequence[Draft], combine: Callable[[Any], Any], bare: bool, batch: int | None
@@ -100,8 +113,7 @@ def build_program(
     graph.require_generic()
     if graph.failure:
         raise graph.failure
-    parameters = [value for circuit in circuits for gate in circuit.gates for value in gate.parameters]
-    arithmetic = graph.finish([*outputs, *(node for value in parameters for node in _nodes(value))])
+    arithmetic = graph.finish([*outputs, *_parameter_nodes(circuits)])
     return Program(
         circuits,
         arithmetic,
@@ -166,11 +178,12 @@ def _real(value: Any) -> Any:
     return value.real if type(value.real) is Real else float(value.real)
 
 
-def _nodes(value: Any) -> Iterator[int]:
-    if type(value) is Real:
-        yield value.node
-    elif isinstance(value, Traced):
-        yield from nodes_in(value)
+def _parameter_nodes(circuits: Sequence[Circuit]) -> Iterator[int]:
+    for value in (value for circuit in circuits for gate in circuit.gates for value in gate.parameters):
+        if type(value) is Real:
+            yield value.node
+        elif isinstance(value, Traced):
+            yield from nodes_in(value)
 
 
 def _result_arrays(result: Any) -> Iterator[Array]:

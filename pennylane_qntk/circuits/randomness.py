@@ -9,13 +9,14 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.parameters import inner_operators
+from pennylane_qntk.support import compat
 
 
 class Generators:
     """The global random generators, and those among `values`."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self._generators: list[Any] = [random, np.random.mtrand._rand]
+        self._generators: list[Any] = [random, compat.numpy_global_stream]
         if "torch" in sys.modules:
             self._generators.append(sys.modules["torch"].default_generator)
         self._generators += filter(_is_generator, values)

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.agreement import Mismatch
-from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data
 from pennylane_qntk.circuits.checked_trace import Trace
 from pennylane_qntk.circuits.errors import Refused, SampleDependent, Unsupported, Untraceable
 from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
@@ -25,12 +23,15 @@ from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.plain import PlainRuns
 from pennylane_qntk.circuits.program import Program, build_program
 from pennylane_qntk.circuits.randomness import has_random_template
-from pennylane_qntk.circuits.rounding import rounding_of
 from pennylane_qntk.circuits.sample import CIRCUIT_ERRORS, Sample, Target, explained
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
 from pennylane_qntk.circuits.taylor_reading import TaylorReading
 from pennylane_qntk.circuits.tracer.hooks import hooked_into_libraries
-from pennylane_qntk.fallbacks import Fallback, fall_back, user_line
+from pennylane_qntk.circuits.tracer.rounding import rounding_of
+from pennylane_qntk.inputs.binding import Call
+from pennylane_qntk.inputs.data import NO_DATA, Data
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.fallbacks import Fallback, fall_back, user_line
 
 METHODS = ("traced", "traced per sample", "autodiff per sample", "differences per sample")
 TRACED, PER_SAMPLE, AUTODIFF, DIFFERENCES = range(4)
@@ -43,22 +44,22 @@ class Reading(NamedTuple):
         method: The index in `METHODS` of the one that worked.
         next_method: The first that is worth trying on the other samples.
         fallback: Why the faster methods did not work, if any were tried.
-        redraws: Whether the circuit is random, so that the program is one draw, for one use.
+        is_random: Whether the circuit is random, so that the program is one draw, for one use.
         runs: The way of calling the function that works.
         plain_run: The tape of a plain run on the sample, and whether its result is a bare measurement.
         trace: The trace behind the program, if it serves other samples too.
-        outsiders: The gate parameters that require a gradient because of a tensor that is no argument.
+        outside_tensors: The gate parameters that require a gradient because of a tensor that is no argument.
     """
 
     program: Program
     method: int
     next_method: int
     fallback: Fallback | None
-    redraws: bool
+    is_random: bool
     runs: PlainRuns
     plain_run: tuple[Any, bool]
     trace: Trace | None
-    outsiders: list[Any]
+    outside_tensors: list[Any]
 
 
 # The range of the data on which a trace has been checked, by the function and the types of its arguments.
@@ -123,16 +124,24 @@ class _Reader:
                 self._skipped_method = method if isinstance(error, SampleDependent) else None
         else:
             raise _refusal(errors)
-        redraws, fallback = self._is_random or is_random_template, None
+        is_random, fallback = self._is_random or is_random_template, None
         cause = next((error for tried, error in errors.items() if tried < method), None)
-        if redraws or cause:
-            reason, place = _reason_and_place(None if redraws else cause)
+        if is_random or cause:
+            reason, place = _reason_and_place(None if is_random else cause)
             fallback = fall_back(f"read as {METHODS[method]!r}", reason, place or sample.source.place)
         next_method = first_method if isinstance(cause, SampleDependent) else method
-        trace = trace if method == TRACED and not redraws else None
+        trace = trace if method == TRACED and not is_random else None
         plain_run = sample.plain_tape, sample.bare
         return Reading(
-            program, method, next_method, fallback, redraws, sample.runs, plain_run, trace, sample.outsiders
+            program,
+            method,
+            next_method,
+            fallback,
+            is_random,
+            sample.runs,
+            plain_run,
+            trace,
+            sample.outside_tensors,
         )
 
     def _attempts(self, order: int, first_method: int) -> Iterator[tuple[int, Callable[[], Any]]]:
@@ -209,13 +218,13 @@ class _Reader:
         sample = self._sample
         source = sample.source
         # A device's program keeps the user's operators, whose settings may later change.
-        if source.transforms or source.device is None or not sample.target.defers:
+        if source.transforms or not sample.target.defers:
             return None
         if any(map(has_random_template, tape.operations)):
             return None
         try:
             content = fingerprint(
-                (tape.operations, tape.measurements, source.device.wires, source.amplitudes)
+                (tape.operations, tape.measurements, source.device and source.device.wires, source.amplitudes)
             )
         except Opaque:
             return None

@@ -14,13 +14,13 @@ import pennylane as qp
 from pennylane.measurements import DensityMatrixMP, ExpectationMP, ProbabilityMP, PurityMP, VarianceMP
 from scipy.sparse import csr_matrix
 
-from pennylane_qntk.arrays import finite_array
 from pennylane_qntk.circuits.amplitudes import Amplitudes, as_amplitudes
 from pennylane_qntk.circuits.errors import Refused, Untraceable
 from pennylane_qntk.circuits.gates import MAX_TRAINED_MATRIX_WIRES
 from pennylane_qntk.circuits.parameters import in_numpy, trains, varies
 from pennylane_qntk.circuits.unitaries import pauli_components, pauli_words
 from pennylane_qntk.circuits.whole_state import Density, as_whole_state
+from pennylane_qntk.support.arrays import finite_array
 
 _MAX_TOMOGRAPHY_WIRES = 5
 _MAX_PROBABILITY_WIRES = 20

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.fallbacks import is_library
+from pennylane_qntk.support.fallbacks import is_library
 
 # How far from the circuit's function, and in how large containers, to look.
 _DEPTH, _MOST_ITEMS = 10, 64

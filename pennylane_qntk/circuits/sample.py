@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, library_of, require_concrete
 from pennylane_qntk.circuits.agreement import Mismatch, require_same
-from pennylane_qntk.circuits.arguments import NO_DATA, Call, Data, requiring_gradients
 from pennylane_qntk.circuits.autodiff import following_gradients
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.gates import expand
@@ -22,6 +20,10 @@ from pennylane_qntk.circuits.readout import split
 from pennylane_qntk.circuits.references import reachable, uses_type
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.circuits.tracer.hooks import Hooks
+from pennylane_qntk.inputs.binding import Call
+from pennylane_qntk.inputs.data import NO_DATA, Data
+from pennylane_qntk.inputs.weights import requiring_gradients
+from pennylane_qntk.support.arrays import Array, library_of, require_concrete
 
 CIRCUIT_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
@@ -48,7 +50,7 @@ class Sample:
         detaches: Whether the function called ``qp.math.detach``.
         draws: Whether it drew random numbers.
         uses_type: Whether it may call ``type``.
-        outsiders: The tape's parameters that require a gradient, although the arguments did not.
+        outside_tensors: The tape's parameters that require a gradient, although the arguments did not.
     """
 
     def __init__(
@@ -68,7 +70,9 @@ class Sample:
         generators, self.uses_type = Generators(referents), any(map(uses_type, referents))
         before = generators.states()
         try:
-            with following_gradients() if "torch" in sys.modules else nullcontext():  # so that outsiders show
+            with (
+                following_gradients() if "torch" in sys.modules else nullcontext()
+            ):  # so that outside_tensors show
                 self.runs, (self.plain_tape, self.bare) = first_accepted(source, call, data, row, weights)
         except (Refused, Unsupported):
             raise
@@ -85,7 +89,7 @@ class Sample:
             require_concrete(value, "A value that the circuit uses")
         self.libraries = [*self.runs.libraries(), *map(library_of, (*one_of_each_type, *call.slots.values()))]
         self.library = next((name for name in self.libraries if name in ("torch", "jax")), "numpy")
-        self.outsiders = requiring_gradients(parameters) if "torch" in self.libraries else []
+        self.outside_tensors = requiring_gradients(parameters) if "torch" in self.libraries else []
 
     def repeats(self) -> bool:
         """Whether a second plain run gives the same circuit as the first."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pennylane as qp
@@ -127,11 +127,8 @@ def _flatten(returned: Any) -> Iterator[Any]:
 def _name_measured_wires(tape: Any, device: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
     """Spell out the wires of ``qp.probs()`` and ``qp.state()``, in the order that the device would use."""
     device_wires = device and device.wires
-    if tape.shots.has_partitioned_shots:
-        raise Refused(f"The circuit has the shot vector {tape.shots}. Give it one number of shots.")
-    if device_wires and not set(tape.wires) <= set(device_wires):
-        missing = [wire for wire in tape.wires if wire not in device_wires]
-        raise qp.exceptions.WireError(f"The circuit uses wires {missing}, which its device does not have.")
+    refuse_shot_vector(tape.shots)
+    require_device_wires(tape.wires, device)
     if "qutrit" in getattr(device, "name", "") and any(
         m.obs is None or type(m) is ProbabilityMP for m in tape.measurements
     ):
@@ -145,6 +142,18 @@ def _name_measured_wires(tape: Any, device: Any) -> tuple[Sequence[Any], Callabl
         ]
         tape = tape.copy(measurements=named)
     return (tape,), lambda results: results[0]
+
+
+def refuse_shot_vector(shots: Any) -> None:
+    if shots.has_partitioned_shots:
+        raise Refused(f"The circuit has the shot vector {shots}. Give it one number of shots.")
+
+
+def require_device_wires(wires: Iterable[Hashable], device: Any) -> None:
+    """Refuse `wires` that a device with a fixed set of them lacks."""
+    if device and device.wires and not (known := set(device.wires)).issuperset(wires):
+        missing = [wire for wire in wires if wire not in known]
+        raise qp.exceptions.WireError(f"The circuit uses wires {missing}, which its device does not have.")
 
 
 def _simulator_wires(tape: Any) -> Any:

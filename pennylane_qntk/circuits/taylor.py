@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits import autodiff, differences
 from pennylane_qntk.circuits.agreement import is_numeric, paired, require_close
 from pennylane_qntk.circuits.errors import Refused, StoppedGradient, Unsupported, Untraceable
 from pennylane_qntk.circuits.parameters import peek, take_apart, undisguised, varies
-from pennylane_qntk.circuits.rounding import DOUBLE_BITS
-from pennylane_qntk.circuits.traced import wrap
+from pennylane_qntk.circuits.tracer.rounding import DOUBLE_BITS
+from pennylane_qntk.circuits.tracer.traced import wrap
+from pennylane_qntk.support.arrays import Array
 
 # Large enough to see through single-precision rounding.
 _PROBE_STEP = 1e-3

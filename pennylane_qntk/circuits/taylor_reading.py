@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, ArrayType
 from pennylane_qntk.circuits import autodiff, taylor
 from pennylane_qntk.circuits.agreement import require_same
 from pennylane_qntk.circuits.errors import StoppedGradient, Untraceable
@@ -13,6 +12,7 @@ from pennylane_qntk.circuits.plain import held_as, shaped_like_a_sample
 from pennylane_qntk.circuits.program import Draft, Program, build_program, real_array
 from pennylane_qntk.circuits.sample import Sample
 from pennylane_qntk.circuits.source import varying_observables
+from pennylane_qntk.support.arrays import Array, ArrayType
 
 
 class TaylorReading:

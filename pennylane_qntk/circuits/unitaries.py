@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused
 from pennylane_qntk.circuits.gates import Gate, pauli_rotation
 from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.parameters import peek
+from pennylane_qntk.support.arrays import Array
 
 
 def pauli_components(matrix: Any, wires: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -1,17 +1,21 @@
 """The options that every transform shares."""
 
 import difflib
+import functools
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal, TypedDict, TypeVar
 
 import numpy as np
 
-from pennylane_qntk.arrays import one_of, whole_number
-from pennylane_qntk.circuits.arguments import AUTO, Reference
-from pennylane_qntk.engines.memory import default_limit
+from pennylane_qntk.inputs.binding import AUTO, Reference
+from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.memory import default_limit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_CALL_KEYWORDS = ("y", "x_test", "x2", "contract")
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -57,9 +61,7 @@ class Options:
     _given: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __init__(self, **options: Any) -> None:
-        for name in options:
-            if name not in _DEFAULTS:
-                raise TypeError(_unknown_option(name))
+        _require_known(options, _DEFAULTS, "Options")
         vars(self).update(_DEFAULTS | {"_given": tuple(options)} | options)
         self._check()
 
@@ -101,26 +103,71 @@ class Options:
 
 
 _DEFAULTS = {option.name: option.default for option in fields(Options)}
+_PARAMETERS = [
+    inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
+    for each in fields(Options)
+    if each.repr
+]
+Options.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]
 
 
-def _unknown_option(name: str) -> str:
-    """Return the message for a misspelt option, which lists those of the function that it was passed to."""
-    receiver, names = _receiver_of(name)
-    names += [shared for shared in _DEFAULTS if shared not in names and not shared.startswith("_")]
-    closest = difflib.get_close_matches(name, names, n=1)
-    hint = f" Did you mean {closest[0]}=?" if closest else ""
-    return f"{receiver} has no option {name}=.{hint} Its options are {', '.join(names)}."
+class SeedlessKeywords(TypedDict, total=False):
+    """`Options` as keywords, for editors and type checkers, without the seed that some functions declare."""
+
+    inputs: Reference | None
+    argnums: Reference | Sequence[Reference] | None
+    amplitudes: Sequence[int] | None
+    engine: Literal["auto", "device"]
+    jit: bool
+    max_memory: int | None
+    executor: Any
+    mitigation: Literal["readout"] | None
+    max_executions: int | None
+    max_job_executions: int | None
+    checkpoint: str | os.PathLike[str] | None
+    progress: bool | None
 
 
-def _receiver_of(name: str) -> tuple[str, list[str]]:
-    """Return the function of this package that was given `name`, and the keywords that it takes."""
-    receiver, keywords, passed_on = "Options", list[str](), list[str]()
-    for caller in inspect.stack(context=0):
-        code, (named, _, rest, values) = caller.frame.f_code, inspect.getargvalues(caller.frame)
-        is_ours = caller.frame.f_globals.get("__name__", "").startswith("pennylane_qntk.")
-        if is_ours and rest is not None and name in values.get(rest, ()):
-            taken = [keyword for keyword in named[code.co_posonlyargcount :] if keyword != "self"]
-            if taken or receiver == "Options":  # else it only wraps the receiver
-                receiver, keywords = code.co_qualname.partition(".")[0], taken
-            passed_on += named[code.co_argcount :]
-    return receiver, list(dict.fromkeys(keywords + passed_on))
+class Keywords(SeedlessKeywords, total=False):
+    """All of `Options` as keywords."""
+
+    seed: int | np.random.Generator | None
+
+
+def takes_options(function: Function, passed_to: Callable[..., Any] | None = None) -> Function:
+    """Spell out the ``**options`` of `function` in its signature, and refuse any other keyword.
+
+    They are the fields of `Options`, or the keywords of the function that they are `passed_to`.
+    """
+    declared = inspect.signature(function)
+    parameters = {name: p for name, p in declared.parameters.items() if p.kind is not p.VAR_KEYWORD}
+    for name, option in inspect.signature(passed_to or Options).parameters.items():
+        if option.kind is option.KEYWORD_ONLY:
+            parameters.setdefault(name, option)
+    names = [
+        name
+        for name, p in parameters.items()
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and name != "self"
+    ]
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _require_known(kwargs, names, function.__qualname__.partition(".")[0])
+        return function(*args, **kwargs)
+
+    checked.__signature__ = declared.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
+    return checked  # type: ignore[return-value]
+
+
+def _require_known(given: Iterable[str], names: Collection[str], receiver: str) -> None:
+    for name in given:
+        if name in _CALL_KEYWORDS and name not in names:
+            raise TypeError(
+                f"{name}= is not an option. Pass it with the model's arguments, in the second call: "
+                f"transform(model)(..., {name}=...)."
+            )
+        if name not in names:
+            closest = difflib.get_close_matches(name, names, n=1)
+            hint = f" Did you mean {closest[0]}=?" if closest else ""
+            listed = ", ".join(known for known in names if not known.startswith("_"))
+            raise TypeError(f"{receiver} has no option {name}=.{hint} Its options are {listed}.")

@@ -2,8 +2,6 @@
 
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 Family = Literal["ideal", "mixed", "qiskit.aer", "qiskit.remote", "qntk.noisy", "other"]
 
 
@@ -47,9 +45,3 @@ def traits_of(device: Any) -> Traits:
 def without_facade(device: Any) -> Any:
     """Return the plugin's own device, if PennyLane has wrapped one of its older interface."""
     return getattr(device, "target_device", device)
-
-
-def own_stream(device: Any) -> np.random.Generator | None:
-    """Return the random stream of a simulator that keeps one as PennyLane's do."""
-    stream = getattr(device, "_rng", None)
-    return stream if isinstance(stream, np.random.Generator) else None

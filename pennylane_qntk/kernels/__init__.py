@@ -3,17 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pennylane_qntk.kernels.fidelity import FidelityKernel, FidelityPlan, fidelity_kernel
+from pennylane_qntk.kernels.fidelity import FidelityKernel, fidelity_kernel
 from pennylane_qntk.kernels.fit_report import FitReport
-from pennylane_qntk.theory.budgets import (
+from pennylane_qntk.results.plan import Plan as FidelityPlan
+from pennylane_qntk.theory.regression.budgets import (
     ShotBudgets,
     compare_budgets,
     failure_probability,
     required_shots,
     smallest_ridge,
 )
-from pennylane_qntk.theory.denoising import denoise, estimate_depolarizing
-from pennylane_qntk.theory.generalization import ErrorBound, ScalingTerms, error_bound, scaling_terms
+from pennylane_qntk.theory.regression.denoising import denoise, estimate_depolarizing
+from pennylane_qntk.theory.regression.generalization import (
+    ErrorBound,
+    ScalingTerms,
+    error_bound,
+    scaling_terms,
+)
 
 if TYPE_CHECKING:
     from pennylane_qntk.kernels.estimators import (

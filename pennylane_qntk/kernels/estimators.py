@@ -14,16 +14,20 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from pennylane_qntk.arrays import Array, finite_array, one_of, positive_number, require_unmasked, whole_number
-from pennylane_qntk.circuits.arguments import AUTO, leaves_of, require_same_index
-from pennylane_qntk.circuits.labels import Names, as_frame, column_names, positions_by_name, row_index
 from pennylane_qntk.circuits.source import qnode_source
-from pennylane_qntk.engines import pickling
-from pennylane_qntk.engines.traits import own_stream, traits_of, without_facade
+from pennylane_qntk.engines.traits import traits_of, without_facade
+from pennylane_qntk.inputs.binding import AUTO
+from pennylane_qntk.inputs.data import require_same_index
+from pennylane_qntk.inputs.frames import Names, as_frame, column_names, positions_by_name, row_index
+from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.kernels import fidelity
 from pennylane_qntk.kernels.fit_report import FitReport
-from pennylane_qntk.theory import budgets, checks, denoising, generalization
-from pennylane_qntk.theory.ridge import gram_matrix, solve_ridge
+from pennylane_qntk.support import checks, pickling
+from pennylane_qntk.support.arrays import Array, finite_array, require_unmasked
+from pennylane_qntk.support.checks import one_of, positive_number, whole_number
+from pennylane_qntk.support.compat import device_stream
+from pennylane_qntk.theory.regression import budgets, denoising, generalization
+from pennylane_qntk.theory.regression.ridge import gram_matrix, solve_ridge
 
 
 class IndefiniteKernelWarning(UserWarning):
@@ -256,7 +260,10 @@ class _NoisyKernelModel(BaseEstimator):
     def _is_seeded(self) -> bool:
         """A made-up seed would keep a remote fit from resuming, and most other devices cannot take one."""
         device = qnode_source(self.kernel).device
-        is_simulator = own_stream(device) is not None or traits_of(device).family in ("ideal", "qiskit.aer")
+        is_simulator = device_stream(device) is not None or traits_of(device).family in (
+            "ideal",
+            "qiskit.aer",
+        )
         return is_simulator or self.random_state is not None
 
     def _find_noise(self) -> tuple[float, int] | None:

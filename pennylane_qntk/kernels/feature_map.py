@@ -8,13 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import library_of
 from pennylane_qntk.circuits import autodiff
-from pennylane_qntk.circuits.arguments import Call, Data, read_data
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.source import alone_in_pennylane, qnode_source
-from pennylane_qntk.engines.circuit_model import CircuitModel
+from pennylane_qntk.circuits.source import (
+    alone_in_pennylane,
+    qnode_source,
+    refuse_shot_vector,
+    require_device_wires,
+)
+from pennylane_qntk.inputs.binding import Call
+from pennylane_qntk.inputs.data import Data, read_data
 from pennylane_qntk.kernels.gradients import tracked_tensors
+from pennylane_qntk.models.circuit import CircuitModel
+from pennylane_qntk.models.readings import Readings
+from pennylane_qntk.support.arrays import library_of
 
 _MIXING = (qp.operation.Channel, qp.ops.MidMeasure, qp.QubitDensityMatrix)
 
@@ -44,37 +51,33 @@ class Register(NamedTuple):
 
 
 @dataclasses.dataclass
-class Readings:
+class FeatureMapCache:
     """What has been read from a feature map. Under ``jit``, calls of the same form share it.
 
     Attributes:
         register: The register to try first.
-        models: The models that have been made, by what they compute.
+        readings: The circuits that have been read, by what they compute.
         tensors: The gate parameters that require a torch gradient, by their place in the circuit.
     """
 
     register: Register | None = None
-    models: dict[Hashable, CircuitModel] = dataclasses.field(default_factory=dict)
+    readings: dict[Hashable, Readings] = dataclasses.field(default_factory=dict)
     tensors: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 class FeatureMap:
     """One call of a feature map. `batches` holds the data, and ``x2`` if there is one."""
 
-    def __init__(self, qnode: Any, call: Call, x2: Any, readings: Readings) -> None:
+    def __init__(self, qnode: Any, call: Call, x2: Any, cache: FeatureMapCache) -> None:
         self._function, self.source, self.call = qnode.func, qnode_source(qnode), call
         self.batches = [call.data] if x2 is None else [call.data, read_data(x2, "x2", call.data)]
-        self.readings = readings
-        libraries = {call.data_library, *map(library_of, call.slots.values())} - {"numpy"}
-        call.data_library = libraries.pop() if libraries else "numpy"
+        self.cache = cache
 
-    def model(self, purpose: Hashable, make: Callable[[], CircuitModel]) -> CircuitModel:
-        """Return the model for this `purpose`, which `make` makes if there is none yet."""
-        if purpose not in self.readings.models:
-            self.readings.models[purpose] = make()
-        model = self.readings.models[purpose]
-        model.call = self.call  # the earlier call's constants may since have been changed in place
-        return model
+    def model(self, data: Data, purpose: Hashable, unread: Callable[[], Readings]) -> CircuitModel:
+        """Return the model on `data` for this `purpose`. `unread` makes its circuit if none is kept."""
+        if purpose not in self.cache.readings:
+            self.cache.readings[purpose] = unread()
+        return CircuitModel(self.cache.readings[purpose], self.call._replace(data=data))
 
     def tape(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the tape of one sample after the QNode's transforms. Only its operators matter."""
@@ -87,7 +90,7 @@ class FeatureMap:
         ]
         for position, op in enumerate(operations):
             for number, tensor in enumerate(tracked_tensors(op.data)):
-                self.readings.tensors[position, op.name, number] = tensor
+                self.cache.tensors[position, op.name, number] = tensor
         wires = qp.wires.Wires.all_wires([op.wires for op in operations])
         tape = qp.tape.QuantumScript(operations, [qp.probs(wires or None)], self.source.shots)
         if self.source.transforms and wires:
@@ -108,7 +111,7 @@ class FeatureMap:
 
         with alone_in_pennylane():
             try:
-                return self.tape(*self.call.fill(native(data.sample(data.rows[index])), None, native))
+                return self.tape(*self.call.placed(native(data.sample(data.rows[index])), native))
             except Exception as error:
                 error.add_note(
                     f"This arose on {data.name}[{index}]. {data.name} has shape "
@@ -118,10 +121,10 @@ class FeatureMap:
 
     def first_register(self) -> Register:
         """Return the register of the first sample, which usually serves all."""
-        if self.readings.register is None:
+        if self.cache.register is None:
             register = Register.of(self.concrete_tape(self.batches[0], 0))
-            self.readings.register = self._checked(register) if register.wires else self.register()
-        return self.readings.register
+            self.cache.register = self._checked(register) if register.wires else self.register()
+        return self.cache.register
 
     def register(self) -> Register:
         """Return the register that serves every sample."""
@@ -138,11 +141,7 @@ class FeatureMap:
     def _checked(self, register: Register) -> Register:
         if not register.wires:
             raise ValueError("The circuit applies no gate to any wire. Pass a QNode that encodes its data.")
-        known = self.source.device.wires
-        if missing := [wire for wire in register.wires if known and wire not in known]:
-            raise qp.exceptions.WireError(
-                f"The circuit uses wires {missing}, which its device does not have."
-            )
+        require_device_wires(register.wires, self.source.device)
         return register
 
     def _transformed(self, tape: Any) -> Any:
@@ -152,7 +151,7 @@ class FeatureMap:
                 f"A transform turns the circuit into {len(tapes)} circuits, so it prepares no single state. "
                 "Pass the QNode without that transform."
             )
-        before, after = (list(own.measurements[0].wires) for own in (tape, tapes[0]))
+        before, after = (list(each.measurements[0].wires) for each in (tape, tapes[0]))
         if before == after or set(before) != set(after):
             return tapes[0]
         return relabelled(tapes[0], dict(zip(after, before, strict=True)))  # routing has permuted the wires
@@ -166,8 +165,7 @@ def relabelled(tape: Any, wire_map: dict[Hashable, Hashable]) -> Any:
 
 
 def _require_one_state(tape: Any) -> None:
-    if tape.shots.has_partitioned_shots:
-        raise Refused(f"The circuit has the shot vector {tape.shots}. Give it one number of shots.")
+    refuse_shot_vector(tape.shots)
     if tape.batch_size is not None:
         raise Refused(
             f"One sample prepares {tape.batch_size} states, by broadcasting. Pass the samples along the "

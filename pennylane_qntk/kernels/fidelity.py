@@ -4,65 +4,29 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, converter_like, finite_array, one_of, whole_number
-from pennylane_qntk.circuits.arguments import Binder, leaves_of
-from pennylane_qntk.engines.choice import choose
-from pennylane_qntk.engines.memory import readable
-from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.qnode_models import JitCache
-from pennylane_qntk.engines.session import Session
-from pennylane_qntk.engines.traits import own_stream
-from pennylane_qntk.kernels.feature_map import FeatureMap, Readings, Register
+from pennylane_qntk.engines.options import Options, SeedlessKeywords, takes_options
+from pennylane_qntk.engines.run import Run, RunContext, current_run
+from pennylane_qntk.engines.selection import Selection
+from pennylane_qntk.inputs.binding import Binder
+from pennylane_qntk.inputs.weights import leaves_of
+from pennylane_qntk.kernels.feature_map import FeatureMap, FeatureMapCache, Register
 from pennylane_qntk.kernels.gradients import refusing_backward, tracked_tensors
 from pennylane_qntk.kernels.outcomes import LOW_OUTCOMES, Outcomes, PairDimensions
 from pennylane_qntk.kernels.overlaps import overlaps
 from pennylane_qntk.kernels.pair_circuits import PairCircuits, require_invertible
 from pennylane_qntk.kernels.states import States
+from pennylane_qntk.models.jit_cache import JitCache
+from pennylane_qntk.results.plan import Plan
+from pennylane_qntk.support.arrays import Array, UserArray, converter_like, finite_array
+from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.compat import device_stream
 
 _MAX_SHOTS = 2**62
-
-
-@dataclasses.dataclass(frozen=True)
-class FidelityPlan:
-    """How one fidelity kernel will be computed.
-
-    Attributes:
-        engine: ``"compiled"``, ``"device"`` or ``"qiskit"``.
-        reason: Why that engine was chosen.
-        shape: The kernel's shape.
-        dimension: Two to the number of wires on which the feature map acts, for any of the samples.
-        qubits: The qubits of one circuit.
-        circuits: One for each sample on a simulator, else one for each entry measured, plus calibration.
-        shots_per_entry: The shots behind each entry, or None if it is exact.
-        shots: The shots of the whole kernel, whether run or drawn.
-        jobs: The batches sent to the device.
-        memory: The bytes needed for the kernel and for working space.
-    """
-
-    engine: str
-    reason: str
-    shape: tuple[int, int]
-    dimension: int
-    qubits: int
-    circuits: int
-    shots_per_entry: int | None
-    shots: int
-    jobs: int
-    memory: int
-
-    def __repr__(self) -> str:
-        lines = {
-            "engine": f"{self.engine} ({self.reason})",
-            "kernel": f"{self.shape[0]} x {self.shape[1]}",
-            **{name: f"{getattr(self, name):,}" for name in ("qubits", "circuits", "shots", "jobs")},
-            "memory": readable(self.memory),
-        }
-        return "\n".join(["FidelityPlan", *(f"  {name:<9}{text}" for name, text in lines.items())])
 
 
 class FidelityKernel:
@@ -80,49 +44,42 @@ class FidelityKernel:
         self._signature = inspect.signature(qnode.func)
 
     @functools.cached_property
-    def _readings(self) -> JitCache[Readings]:
+    def _cache(self) -> JitCache[FeatureMapCache]:
         return JitCache(self._qnode, self._options.jit)
 
-    def __call__(self, *args: Any, x2: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, x2: Any = None, **kwargs: Any) -> UserArray:
         """Return the kernel, ``(N, N)``, or ``(N, N2)`` against `x2`."""
         tensors = tracked_tensors(leaves_of({"args": dict(enumerate(args)), "x2": x2, "kwargs": kwargs}))
         convert = converter_like([*args, *kwargs.values(), *tensors])
         feature_map = self._bind(args, kwargs, x2)
         states = self._states(feature_map)
-        kernel = (
-            self._from_circuits(feature_map) if states is None else self._from_states(feature_map, states)
-        )
-        return refusing_backward(convert(kernel), [*tensors, *feature_map.readings.tensors.values()])
+        with Run():
+            kernel = (
+                self._from_circuits(feature_map) if states is None else self._from_states(feature_map, states)
+            )
+        return refusing_backward(convert(kernel), [*tensors, *feature_map.cache.tensors.values()])
 
-    def plan(self, *args: Any, x2: Any = None, **kwargs: Any) -> FidelityPlan:
+    def plan(self, *args: Any, x2: Any = None, **kwargs: Any) -> Plan:
         """Return what the same call would cost. No circuit is run."""
         feature_map = self._bind(args, kwargs, x2)
         counts = [len(data.rows) for data in feature_map.batches]
         shape = counts[0], counts[-1]
         if (states := self._states(feature_map)) is None:
-            register = feature_map.register()
-            pairs = self._pairs(feature_map)
-            with pairs.model.choice.session:
-                cost, jobs = pairs.price()
-            return FidelityPlan(
-                engine=pairs.model.choice.name,
-                reason=pairs.model.choice.reason,
-                shape=shape,
-                dimension=register.dimension,
-                qubits=cost.qubits,
-                circuits=cost.circuits + cost.calibration_circuits,
-                shots_per_entry=pairs.shots_per_entry(),
-                shots=cost.shots + cost.calibration_shots,
-                jobs=jobs,
-                memory=cost.memory,
-            )
-        states.read()
-        shots = self._shots_for(states.register)
+            dimension, pairs = feature_map.register().dimension, self._pairs(feature_map)
+            with Run():
+                return Plan.of(
+                    pairs.workloads(),
+                    shape,
+                    pairs.memory,
+                    dimension=dimension,
+                    shots_per_entry=pairs.shots_per_entry(),
+                )
+        plan, shots = Plan.of(states.read(), shape, 0), self._shots_for(states.register)
         entries = counts[0] * (counts[0] + 1) // 2 if len(counts) == 1 else counts[0] * counts[1]
-        return FidelityPlan(
+        return dataclasses.replace(
+            plan,
             engine=states.engine,
             reason=states.reason,
-            shape=shape,
             dimension=states.register.dimension,
             qubits=len(states.register.wires),
             circuits=sum(counts),
@@ -153,13 +110,14 @@ class FidelityKernel:
         if not args and not kwargs:
             raise TypeError("The kernel was called without data. Pass a batch of samples.")
         call = Binder(self._qnode.func, self._options.inputs, needs_data=True).bind_data(args, kwargs)
-        return FeatureMap(self._qnode, call, x2, self._readings.get(call, None, Readings))
+        return FeatureMap(self._qnode, call, x2, self._cache.get(call, None, FeatureMapCache))
 
     def _states(self, feature_map: FeatureMap) -> States | None:
         """Return None unless the device is a simulator whose shots can be drawn from its exact states."""
         exact = feature_map.source._replace(shots=qp.measurements.Shots(None))
-        choice = choose(exact, Session(dataclasses.replace(self._options, mitigation=None)))
-        return None if choice.uses_shifts else States(feature_map, choice)
+        options = dataclasses.replace(self._options, mitigation=None)
+        candidate = Selection(exact, RunContext(options)).candidate
+        return States(feature_map, candidate, options) if candidate.gives_states else None
 
     def _shots_for(self, register: Register) -> int | None:
         require_invertible(register, self._method)
@@ -172,7 +130,7 @@ class FidelityKernel:
         if self._depolarizing:
             dimensions = PairDimensions([states.wires(batch) for batch in range(len(feature_map.batches))])
         if shots or self._depolarizing:
-            measure = self._outcomes(feature_map, dimensions, shots, Session(self._options)).measure
+            measure = self._outcomes(feature_map, dimensions, shots).measure
         return overlaps(left, right[0] if right else None, measure)
 
     def _pairs(self, feature_map: FeatureMap) -> PairCircuits:
@@ -190,23 +148,26 @@ class FidelityKernel:
         pairs, dimensions = self._pairs(feature_map), None
         if self._depolarizing:
             dimensions = PairDimensions([[r.wires for r in batch] for batch in feature_map.sample_registers])
-        session = pairs.model.choice.session
-        with session as ledger:
-            ledger.call = "fidelity_kernel", self._depolarizing, [data.rows for data in feature_map.batches]
-            entries = pairs.run()
-            if self._depolarizing:
-                outcomes = self._outcomes(feature_map, dimensions, pairs.shots_per_entry(), session)
-                entries = outcomes.depolarize(entries, *pairs.places)
+        current_run().call = (
+            "fidelity_kernel",
+            self._depolarizing,
+            [data.rows for data in feature_map.batches],
+        )
+        entries = pairs.run()
+        if self._depolarizing:
+            entries = self._outcomes(feature_map, dimensions, pairs.shots_per_entry()).depolarize(
+                entries, *pairs.places
+            )
         return pairs.as_matrix(entries)
 
     def _outcomes(
-        self, feature_map: FeatureMap, dimensions: PairDimensions | None, shots: int | None, session: Session
+        self, feature_map: FeatureMap, dimensions: PairDimensions | None, shots: int | None
     ) -> Outcomes:
-        # A seeded simulator stays reproducible.
-        stream = own_stream(feature_map.source.device) if self._options.seed is None else None
-        return Outcomes(self._method, shots, self._depolarizing, dimensions, stream or session.random)
+        stream = RunContext(self._options).stream(device_stream(feature_map.source.device))
+        return Outcomes(self._method, shots, self._depolarizing, dimensions, stream)
 
 
+@takes_options
 def fidelity_kernel(
     qnode: Any = None,
     /,
@@ -215,8 +176,8 @@ def fidelity_kernel(
     seed: int | np.random.Generator | None = None,
     *,
     method: str = "swap",
-    **options: Any,
-) -> Any:
+    **options: Unpack[SeedlessKeywords],
+) -> FidelityKernel:
     """Transform a feature map into its kernel, ``K[i, j] = tr(rho_i rho_j)``.
 
     A simulator prepares each state once. Any other device runs one test circuit for each entry of the upper
@@ -258,7 +219,7 @@ def fidelity_kernel(
     make = functools.partial(
         FidelityKernel, shots=shots, depolarizing=float(strength), method=method, options=checked
     )
-    return make if qnode is None else make(qnode)
+    return make if qnode is None else make(qnode)  # type: ignore[return-value]
 
 
 def dimension(qnode: Any, /, *args: Any, **kwargs: Any) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pennylane_qntk.theory.generalization import ErrorBound, ScalingTerms
+from pennylane_qntk.theory.regression.generalization import ErrorBound, ScalingTerms
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from autograd.tracer import Box
 
-from pennylane_qntk.arrays import library_of
+from pennylane_qntk.support.arrays import library_of
 
 NO_GRADIENT = (
     "A fidelity kernel cannot be differentiated. Detach its arguments or compute it outside the traced "
@@ -33,8 +33,6 @@ def refusing_backward(kernel: Any, tensors: list[Any]) -> Any:
     """Return `kernel`, such that a backward pass from it to one of `tensors` raises."""
     if not tensors or library_of(kernel) != "torch":
         return kernel
-    from pennylane_qntk.engines.torch_refusal import refusing
+    from pennylane_qntk.models.autodiff.for_torch import refusing
 
-    # One link for all: data may come as a list of many tensors, and each link copies the kernel.
-    link = sum(tensor.reshape(-1)[:0].real.sum().to(kernel.device) for tensor in tensors)
-    return refusing(kernel, [link], NO_GRADIENT)
+    return refusing(kernel, tensors, NO_GRADIENT)

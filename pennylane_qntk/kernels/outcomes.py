@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
+from pennylane_qntk.support.arrays import Array
 
 # Each test gives 1 or this value, and its mean is the overlap.
 LOW_OUTCOMES = {"swap": -1.0, "ancilla_free": -1.0, "inversion": 0.0}

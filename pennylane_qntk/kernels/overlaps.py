@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.blas import inner_products, quiet_blas
-from pennylane_qntk.engines.workers import CORES, Progress, run_all
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.blas import inner_products, quiet_blas
+from pennylane_qntk.support.progress import Progress
+from pennylane_qntk.support.threads import CORES, run_all
 
 _BLOCK = 512
 _BLOCK_COPIES = 6

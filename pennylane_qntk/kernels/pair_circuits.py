@@ -1,25 +1,22 @@
 """Overlaps from real circuits: one for each pair of samples, run by the engines like any other batch."""
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, ArrayType
-from pennylane_qntk.circuits.arguments import Data, promoted
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.engines.base import Cost, Request
-from pennylane_qntk.engines.choice import choose
-from pennylane_qntk.engines.circuit_model import CircuitModel
-from pennylane_qntk.engines.evaluation import Evaluator
-from pennylane_qntk.engines.memory import require
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.session import Session
+from pennylane_qntk.engines.task import Request
+from pennylane_qntk.inputs.data import Data, promoted
 from pennylane_qntk.kernels.feature_map import FeatureMap, Register, relabelled
+from pennylane_qntk.models.model import Workload
+from pennylane_qntk.models.readings import Readings
+from pennylane_qntk.support.arrays import Array, ArrayType
+from pennylane_qntk.support.memory import require, slices
 
-_OUTPUTS = Request(0, False)
 # The engines look each outcome up in a table over all bit strings of the measured wires.
 _MAX_MEASURED_WIRES = 20
 _TABLE_BYTES = 1 << 28
@@ -66,45 +63,33 @@ class PairCircuits:
         _spare_wires(wires, feature_map.source.device, method)
         self._measured = _measured_wires(len(wires), method)
 
-        def make_model() -> CircuitModel:
+        def unread() -> Readings:
             source = feature_map.source._replace(
                 build=self._build, transforms=qp.CompilePipeline(), shots=self._shots
             )
-            choice = choose(source, Session(options, None, source.device))
-            return CircuitModel(source, feature_map.call, choice, self._limit, options.progress)
+            return Readings(source, options)
 
-        self.model = feature_map.model(("pairs", self._types), make_model)
+        self._model_of = lambda pairs: feature_map.model(pairs, ("pairs", self._types), unread)
 
     @property
     def memory(self) -> int:
         """The bytes for the kernel, and for the pairs of samples with their places in it."""
         return 8 * self._shape[0] * self._shape[1] * (6 + 4 * self._joined[0].rows.shape[1])
 
-    def price(self) -> tuple[Cost, int]:
-        """Return the cost of all the circuits with their calibration, and the number of jobs."""
-        parts = [(evaluator, evaluator.cost(_OUTPUTS), count) for evaluator, count in self._groups()]
-        costs = [cost for _, cost, _ in parts]
-        total = Cost(
-            seconds=sum(cost.seconds * count for _, cost, count in parts),
-            memory=self.memory + max(cost.memory for cost in costs),
-            qubits=max(cost.qubits for cost in costs),
-            circuits=sum(cost.circuits * count for _, cost, count in parts),
-            shots=sum(cost.shots * count for _, cost, count in parts),
-            calibration_circuits=max(cost.calibration_circuits for cost in costs),
-            calibration_shots=max(cost.calibration_shots for cost in costs),
-        )
-        return total, sum(evaluator.jobs(_OUTPUTS, count, self._limit) for evaluator, _, count in parts)
+    def workloads(self) -> list[Workload]:
+        return [work for pairs in self._batches for work in self._model_of(pairs).workloads(pairs, "outputs")]
 
     def shots_per_entry(self) -> int | None:
-        """A device may have default shots of its own."""
-        return next(self._groups())[0].cost(_OUTPUTS).shots or None
+        """Return the shots of one test. A device may have default shots of its own."""
+        return next(self.workloads()[0].shares())[0].sample_cost(Request(), 1).shots or None
 
     def run(self) -> Array:
         """Return each pair's estimate."""
-        weights = self._map.call.weights
-        list(self._groups())  # a fault in any pair shows before a circuit is sent
-        self.model.require_budget([(pairs, 0, 1) for pairs in self._batches], weights)
-        return np.concatenate([self.model.outputs(pairs, weights) for pairs in self._batches])
+        model = self._model_of(self._batches[0])
+        for workload in self.workloads():  # a fault in any pair shows before a circuit is sent
+            list(workload.shares())
+        model.require_budget(*[(pairs, "outputs", 1) for pairs in self._batches])
+        return np.concatenate([model.outputs(pairs, model.weights) for pairs in self._batches])
 
     def as_matrix(self, entries: Array) -> Array:
         kernel = np.empty(self._shape)
@@ -124,16 +109,8 @@ class PairCircuits:
     def _batches(self) -> list[Data]:
         left, right = self._joined[0], self._joined[-1]
         rows = np.hstack([left.rows[self.places[0]], right.rows[self.places[1]]])
-        step = _TABLE_BYTES // (8 << self._measured)
-        return [
-            Data(rows[start : start + step], (2, *left.shape), left.type, "pairs")
-            for start in range(0, len(rows), step)
-        ]
-
-    def _groups(self) -> Iterator[tuple[Evaluator, int]]:
-        for pairs in self._batches:
-            for evaluator, chosen in self.model.groups(pairs, self._map.call.weights, 0):
-                yield evaluator, len(pairs.rows[chosen])
+        pairs = Data(rows, (2, *left.shape), left.type, "pairs")
+        return [pairs.take(part) for part in slices(len(rows), _TABLE_BYTES // (8 << self._measured))]
 
     def _build(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         first, second = (self._half(args, kwargs, side) for side in range(2))

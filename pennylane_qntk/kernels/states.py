@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, finite_array
-from pennylane_qntk.circuits.arguments import Data
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
 from pennylane_qntk.circuits.whole_state import DensityMP, VectorMP
-from pennylane_qntk.engines.base import Request
-from pennylane_qntk.engines.choice import Choice, give_up
-from pennylane_qntk.engines.circuit_model import CircuitModel
-from pennylane_qntk.engines.compiled.engine import TARGET
-from pennylane_qntk.engines.memory import require
+from pennylane_qntk.engines.engine import Candidate
+from pennylane_qntk.engines.options import Options
+from pennylane_qntk.engines.simulator.offers import PURE_TARGET
 from pennylane_qntk.engines.traits import traits_of
-from pennylane_qntk.fallbacks import fall_back
+from pennylane_qntk.inputs.data import Data
 from pennylane_qntk.kernels.feature_map import FeatureMap, Register, relabelled
 from pennylane_qntk.kernels.overlaps import working_bytes
+from pennylane_qntk.models.circuit import CircuitModel
+from pennylane_qntk.models.model import Workload
+from pennylane_qntk.models.readings import Readings
+from pennylane_qntk.support.arrays import Array, finite_array
+from pennylane_qntk.support.fallbacks import fall_back
+from pennylane_qntk.support.memory import require
 
 # For each real number of a state: its node while the circuit is read, and its rows in the simulator.
 _BYTES_PER_NUMBER = 1024
@@ -32,9 +34,14 @@ class States:
     A pure state is a row of complex amplitudes, and a mixed one a real row: see `Density`.
     """
 
-    def __init__(self, feature_map: FeatureMap, choice: Choice) -> None:
-        self._map, self._choice = feature_map, choice
-        self.engine, self.reason = choice.name, choice.reason
+    def __init__(self, feature_map: FeatureMap, candidate: Candidate, options: Options) -> None:
+        self._map, self._candidate, self._options, self._limit = (
+            feature_map,
+            candidate,
+            options,
+            options.memory_limit(),
+        )
+        self.engine, self.reason = candidate.name, candidate.reason
         self.register = feature_map.first_register()
         self._is_surveyed = False
 
@@ -46,32 +53,38 @@ class States:
         arrays = 8 * (sum(counts) * numbers + counts[0] * counts[-1])
         return arrays + _BYTES_PER_NUMBER * numbers + working_bytes(max(counts), numbers)
 
-    def read(self) -> None:
-        """Settle `register` and `engine` without running a circuit."""
+    def read(self) -> list[Workload]:
+        """Settle `register` and `engine` without running a circuit, and return the simulator's work."""
         while self.engine != "device" and self.memory <= self._limit:
             try:
-                for data in self._map.batches:
-                    for evaluator, _ in self._model(data).groups(data, self._map.call.weights, 0):
-                        evaluator.cost(Request(0, False))
-                return
+                workloads = [
+                    work
+                    for data in self._map.batches
+                    for work in self._model(data).workloads(data, "outputs")
+                ]
+                for workload in workloads:
+                    workload.cost()
+                return workloads
             except Unsupported as error:
                 self._widen(error)
+        return []
 
     def prepare(self) -> list[Array]:
         """Return the states of each batch."""
         while True:
             kind = "mixed" if self.register.is_mixed else "pure"
-            samples = sum(len(data.rows) for data in self._map.batches)
+            samples = sum(data.samples for data in self._map.batches)
             what = f"The kernel of {samples} {kind} states on {len(self.register.wires)} qubits"
             require(self.memory, self._limit, what, "Use fewer samples or qubits")
             if self.engine == "device":
                 return [self._on_device(data) for data in self._map.batches]
             try:
-                found = [
-                    self._model(data).outputs(data, self._map.call.weights).reshape(len(data.rows), -1)
-                    for data in self._map.batches
+                models = map(self._model, self._map.batches)
+                states = [
+                    model.outputs(model.data, model.weights).reshape(model.data.samples, -1)
+                    for model in models
                 ]
-                return found if self.register.is_mixed else [rows.view(complex) for rows in found]
+                return states if self.register.is_mixed else [rows.view(complex) for rows in states]
             except Unsupported as error:
                 self._widen(error)
 
@@ -81,7 +94,7 @@ class States:
             return [register.wires for register in self._map.sample_registers[batch]]
         data = self._map.batches[batch]
         wires: list[tuple[Hashable, ...]] = [()] * len(data.rows)
-        for _, chosen in self._model(data).groups(data, self._map.call.weights, 0):
+        for _, chosen in self._model(data).readings.groups(self._map.call, data, self._map.call.weights, 0):
             members = np.arange(len(wires))[chosen].tolist()
             is_known = isinstance(chosen, slice) and all(data.type == d.type for d in self._map.batches)
             register = self.register if is_known else Register.of(self._map.concrete_tape(data, members[0]))
@@ -89,17 +102,13 @@ class States:
                 wires[sample] = register.wires
         return wires
 
-    @property
-    def _limit(self) -> int:
-        return self._choice.session.options.memory_limit()
-
     def _widen(self, error: Unsupported) -> None:
         """Try again with every sample's wires, and after that on the device."""
         known = self.register
         if not self._is_surveyed:
             self.register, self._is_surveyed = self._map.register(), True
         if self.register != known:
-            self._map.readings.register = self.register
+            self._map.cache.register = self.register
             return
         self.engine, self.reason = "device", str(error)
         fall_back("each state is prepared on the device", self.reason)
@@ -107,14 +116,20 @@ class States:
             self.register = self.register._replace(is_mixed=True)
 
     def _model(self, data: Data) -> CircuitModel:
-        return self._map.model((self.register, data.type), self._compile)
+        def unread() -> Readings:
+            source = Source(
+                functools.partial(self._build, self.register),
+                qp.CompilePipeline(),
+                None,
+                qp.measurements.Shots(None),
+                {},
+            )
+            candidate = (
+                self._candidate if self.register.is_mixed else self._candidate._replace(target=PURE_TARGET)
+            )
+            return Readings(source, self._options, [lambda *_: candidate])
 
-    def _compile(self) -> CircuitModel:
-        build = functools.partial(self._build, self.register)
-        source = Source(build, qp.CompilePipeline(), _any_wires(), qp.measurements.Shots(None), {})
-        target = self._choice.target if self.register.is_mixed else TARGET
-        choice = self._choice._replace(target=target, fallback=give_up)
-        return CircuitModel(source, self._map.call, choice, self._limit, choice.session.options.progress)
+        return self._map.model(data, (self.register, data.type), unread)
 
     def _build(self, register: Register, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         tape = self._map.tape(args, kwargs)
@@ -150,8 +165,3 @@ class States:
             state = finite_array(state, f"the state of {data.name}[{index}]", allow_complex=True).ravel()
             row[:] = state.real + state.imag if is_mixed else state
         return rows
-
-
-@functools.cache
-def _any_wires() -> Any:
-    return qp.devices.DefaultQubit(seed=0)

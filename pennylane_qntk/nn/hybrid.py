@@ -1,20 +1,21 @@
 """The hybrid layers and networks of Liu et al., section IV."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pennylane as qp
 import torch
 
-from pennylane_qntk.arrays import one_of, positive_number, whole_number
+from pennylane_qntk.engines.options import SeedlessKeywords, takes_options
 from pennylane_qntk.nn.observables import fewest_qubits, pauli_observables
 from pennylane_qntk.nn.quantum_layer import QuantumLayer
-from pennylane_qntk.theory.width import variance
+from pennylane_qntk.support.checks import magnitude, one_of, positive_number, whole_number
 
 _DEFAULT_WIDTH, _DEFAULT_DEPTH = 16, 2
 # More features than this share qubits, or a table with 30 columns would ask for 30.
@@ -91,6 +92,7 @@ class HybridLayer(torch.nn.Module):
     ((5, 2), (2, 40))
     """
 
+    @takes_options
     def __init__(
         self,
         in_features: int,
@@ -110,7 +112,7 @@ class HybridLayer(torch.nn.Module):
         seed: Any = None,
         quantum_device: Any = None,
         dtype: Any = None,
-        **options: Any,
+        **options: Unpack[SeedlessKeywords],
     ) -> None:
         super().__init__()
         one_of(parametrization, "parametrization", ("lecun", "ntk"))
@@ -119,8 +121,8 @@ class HybridLayer(torch.nn.Module):
                 raise TypeError(f"{name} must be callable or None, got {function!r}. Pass a function.")
         self.in_features = whole_number(in_features, "in_features")
         self.out_features = whole_number(out_features, "out_features")
-        self.weight_variance = variance(weight_variance, "weight_variance")
-        self.bias_variance = variance(bias_variance, "bias_variance")
+        self.weight_variance = magnitude(weight_variance, "weight_variance")
+        self.bias_variance = magnitude(bias_variance, "bias_variance")
         self.parametrization = parametrization
         self.observables, self.n_qubits = _read_observables(observables, width, n_qubits, self.in_features)
         self.width = len(self.observables)
@@ -196,8 +198,8 @@ class HybridLayer(torch.nn.Module):
             if names
         ]
 
-    def check_inputs(self, inputs: Any) -> None:
-        """Refuse samples of another length, which a feature map might silently cut or repeat."""
+    def expectations(self, inputs: Any) -> Any:
+        """Return ``q``. It refuses samples of another length, which a feature map might cut or repeat."""
         if not isinstance(inputs, torch.Tensor):
             raise TypeError(f"inputs must be a tensor, got {type(inputs).__name__}. Use torch.as_tensor.")
         if inputs.shape[-1:] != (self.in_features,):
@@ -205,6 +207,9 @@ class HybridLayer(torch.nn.Module):
                 f"inputs has shape {tuple(inputs.shape)}, but in_features={self.in_features}. "
                 f"Pass a batch of shape (N, {self.in_features})."
             )
+        # The circuit's outputs have the precision of its inputs.
+        inputs = inputs.to(torch.promote_types(inputs.dtype, self.weight.dtype))
+        return self.quantum(inputs).reshape(*inputs.shape[:-1], self.width)
 
     def preactivation(self, expectations: Any, weight: Any, bias: Any) -> Any:
         """Return ``W q + b``, given `weight` and `bias` as this parametrisation stores them."""
@@ -212,11 +217,7 @@ class HybridLayer(torch.nn.Module):
 
     def forward(self, inputs: Any) -> Any:
         """Map ``(..., in_features)`` to ``(..., out_features)``."""
-        self.check_inputs(inputs)
-        # The circuit's outputs have the precision of its inputs.
-        inputs = inputs.to(torch.promote_types(inputs.dtype, self.weight.dtype))
-        expectations = self.quantum(inputs).reshape(*inputs.shape[:-1], self.width)
-        outputs = self.preactivation(expectations, self.weight, self.bias)
+        outputs = self.preactivation(self.expectations(inputs), self.weight, self.bias)
         return outputs if self.activation is None else self.activation(outputs)
 
     def extra_repr(self) -> str:
@@ -279,6 +280,7 @@ class HybridNetwork(torch.nn.Module):
     [('0.quantum', 0.3), ('0.classical', 0.01), ('1.quantum', 0.3), ('1.classical', 0.03)]
     """
 
+    @functools.partial(takes_options, passed_to=HybridLayer.__init__)
     def __init__(
         self,
         features: Sequence[int],

@@ -4,24 +4,28 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
 
-from pennylane_qntk.arrays import Array, converter_like, copied, one_of, to_numpy, whole_number
-from pennylane_qntk.blas import inner_products, quiet_blas
-from pennylane_qntk.circuits.arguments import read_data, require_same_index
-from pennylane_qntk.engines.circuit_model import NotFiniteError
-from pennylane_qntk.engines.memory import TooLarge, require
-from pennylane_qntk.engines.options import Options
-from pennylane_qntk.nn.module_model import ModuleModels
-from pennylane_qntk.results.broadcasting import without_broadcasting
+from pennylane_qntk.engines.options import Keywords, Options, takes_options
+from pennylane_qntk.inputs.data import read_data, require_same_index
+from pennylane_qntk.models.layout import Layout
+from pennylane_qntk.models.measurement import Measurement
+from pennylane_qntk.models.model import Model, NotFiniteError
+from pennylane_qntk.models.modules.model import ModuleBuilder
 from pennylane_qntk.results.history import History, Record, record_bytes
-from pennylane_qntk.results.layout import Layout, View
-from pennylane_qntk.results.measurement import Measurement, jacobians_held, measure
-from pennylane_qntk.theory.descent import Descent
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array, copied, to_numpy
+from pennylane_qntk.support.blas import inner_products, quiet_blas
+from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.compat import device_stream
+from pennylane_qntk.support.memory import TooLarge, chunks, require
 from pennylane_qntk.theory.spectrum import Spectrum, factoring_entries
+from pennylane_qntk.training.losses import one_hot
+from pennylane_qntk.training.objectives import SquaredError
+from pennylane_qntk.training.target_shapes import without_broadcasting
 
 _BLOCK_BYTES = 1 << 24
 _SCALARS_BYTES = 500
@@ -61,6 +65,7 @@ class KernelMonitor:
     ([0, 5, 10], 3.0, 0.0)
     """
 
+    @takes_options
     def __init__(
         self,
         model: Any,
@@ -71,7 +76,7 @@ class KernelMonitor:
         every: int = 1,
         loss: str | Callable[[Any, Any], Any] = "mean",
         log: Callable[[dict[str, float], int], Any] | None = None,
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch module, got {model!r}. Put a QNode in a QuantumLayer.")
@@ -83,21 +88,24 @@ class KernelMonitor:
             raise TypeError(f"log must be a function of (scalars, step), got {log!r}.")
         self._every, self._loss, self._log = whole_number(every, "every"), loss, log
         options.setdefault("progress", False)
-        self._models = ModuleModels(model, Options(**options))
+        self._build = ModuleBuilder(model, Options(**options), evaluation=True)
         self._x, self._y = (
             copied(x.detach() if torch.is_tensor(x) else to_numpy(x, "x")),
             None if y is None else to_numpy(y, "y").copy(),
         )
         require_same_index(read_data(x, "x").row_index, "x", y)
 
-        start, call = self._models([self._x], {}, evaluation=True)
-        signature = start.signature(call.data, call.weights)
-        layout = Layout((len(self._x), *signature.shape), signature.is_complex)
-        self._view, self._tracked = (
-            View(layout, None, converter_like(call.originals), call.unflatten, None, start.max_memory),
-            call.originals,
-        )
-        self._targets = None if self._y is None else layout.targets(_one_hot(self._y, layout.shape))
+        start = self._build([self._x], {})
+        self._view, self._tracked = View.of(start), start.originals
+        layout, labels = self._view.train, self._y
+        if (
+            labels is not None
+            and labels.dtype.kind in "iu"
+            and layout.shape[1:2] > (1,)
+            and labels.shape == layout.shape[:-1] == layout.shape[:1]
+        ):
+            labels = one_hot(labels, layout.shape[1])
+        self._targets = None if labels is None else layout.targets(labels)
         if self._y is not None and callable(loss):
             dtype = np.int64 if self._y.dtype.kind in "iu" else complex if layout.is_complex else float
             with torch.device(self._view.convert(np.zeros(0)).device):  # the loss may hold tensors there
@@ -145,11 +153,11 @@ class KernelMonitor:
 
     def record(self) -> dict[str, float]:
         """Record the present step, due or not, and return its scalars."""
-        model, call = self._models([self._x], {}, evaluation=True)
-        self._require_room(model, len(call.weights))
-        model.require_budget([(call.data, 1, model.measurement_runs)], call.weights)
-        with _same_shots_afterwards(model.function.layers.values()):
-            measured = measure(model, call.data, call.weights)
+        model = self._build([self._x], {})
+        self._require_room(model, len(model.weights))
+        with model.run, _same_shots_afterwards(model.function.layers.values()):
+            model.require_budget((model.data, "jacobian", model.measurement_runs))
+            measured = model.measure(model.data, model.weights)
         outputs, jacobian, bias = measured.outputs, measured.jacobian, measured.kernel_bias()
         if jacobian.shape[1] > len(jacobian):  # a square factor holds the same kernel in less memory
             with quiet_blas(jacobian.size * len(jacobian)):
@@ -176,11 +184,11 @@ class KernelMonitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _require_room(self, model: Any, weights: int) -> None:
+    def _require_room(self, model: Model, weights: int) -> None:
         layout, has_shots, count = self._view.train, not model.is_exact, len(self._records) + 1
         record = record_bytes(layout, min(layout.rows, weights), weights, has_shots) + _SCALARS_BYTES
         kernels = 2 * layout.kernel_numbers(layout.rows, weights) if has_shots else 0
-        working = jacobians_held(model) * layout.rows * weights + max(
+        working = model.jacobians_held() * layout.rows * weights + max(
             factoring_entries(layout.rows, weights), kernels
         )
         what = f"Record {count} of a kernel on {layout.rows} outputs"
@@ -214,11 +222,9 @@ class KernelMonitor:
         samples, rows = len(self._x), self._view.train.rows
         width, sums = rows // samples, np.zeros(4)
         targets = np.zeros(rows) if self._targets is None else self._targets
-        step = max(1, min(_BLOCK_BYTES, self._view.memory_limit // 16) // (8 * rows * width))
-        for first in range(0, samples, step):
-            chosen = range(first, min(first + step, samples))
+        for chosen in chunks(samples, 8 * rows * width, self._view.max_memory // 4, _BLOCK_BYTES):
             now, start = (_kernel_rows(each, chosen, width) for each in (record, self._records[0]))
-            along = targets[first * width : chosen.stop * width] @ now @ targets
+            along = targets[chosen.start * width : chosen.stop * width] @ now @ targets
             sums += [*(np.vdot(part, part) for part in (now, start, now - start)), along]
         return sums
 
@@ -226,31 +232,20 @@ class KernelMonitor:
         layout, convert, targets = self._view.train, self._view.convert, self._targets
         assert targets is not None
         if not callable(self._loss):
-            descent = Descent(learning_rate=1, n_outputs=layout.rows, loss=self._loss)  # type: ignore[arg-type]
-            return float(descent.loss_of(outputs - targets))
+            return SquaredError(targets, self._loss).value(outputs)  # type: ignore[arg-type]
         assert self._y is not None
         with torch.no_grad():
             return float(self._loss(convert(layout.outputs(outputs).copy()), convert(self._y.copy())))
 
 
-def _kernel_rows(record: Record, samples: range, width: int) -> Array:
+def _kernel_rows(record: Record, samples: slice, width: int) -> Array:
     """Return these samples' rows of the unbiased kernel of the real outputs."""
-    own = slice(samples.start * width, samples.stop * width)
-    kernel = inner_products(record.jacobian[own], record.jacobian)
+    rows = slice(samples.start * width, samples.stop * width)
+    kernel = inner_products(record.jacobian[rows], record.jacobian)
     if record.bias is not None:
-        real = Layout((len(samples), width), is_complex=False)
-        real.remove_bias(kernel[:, own], record.bias[samples.start : samples.stop])
+        real = Layout((samples.stop - samples.start, width), is_complex=False)
+        real.remove_bias(kernel[:, rows], record.bias[samples])
     return kernel
-
-
-def _one_hot(y: Array, shape: tuple[int, ...]) -> Array:
-    if y.dtype.kind not in "iu" or len(shape) != 2 or shape[1] == 1 or y.shape != shape[:1]:
-        return y
-    if not 0 <= y.min() <= y.max() < shape[1]:
-        raise ValueError(
-            f"y holds labels from {y.min()} to {y.max()}, but the classes are 0 to {shape[1] - 1}."
-        )
-    return np.eye(shape[1])[y]
 
 
 def _ratio(above: Any, below: Any) -> float:
@@ -260,7 +255,7 @@ def _ratio(above: Any, below: Any) -> float:
 @contextlib.contextmanager
 def _same_shots_afterwards(layers: Any) -> Iterator[None]:
     """Rewind the simulators' generators, so that a seeded run draws the shots it would have drawn."""
-    generators = [getattr(layer.qnode.device, "_rng", None) for layer in layers]
+    generators = [device_stream(layer.qnode.device) for layer in layers]
     generators += [getattr(vars(layer).get("engine_options"), "seed", None) for layer in layers]
     states = [
         (g.bit_generator, g.bit_generator.state) for g in generators if isinstance(g, np.random.Generator)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import one_of, whole_number
+from pennylane_qntk.support.checks import one_of, whole_number
 
 _LETTERS = "ZXY"
 

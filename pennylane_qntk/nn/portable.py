@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pennylane_qntk.engines.pickling import QNodePickler
+from pennylane_qntk.support.pickling import QNodePickler
 
 
 class PortableQNode:

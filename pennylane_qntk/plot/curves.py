@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, finite_array, to_numpy, whole_number
 from pennylane_qntk.plot.canvas import axis_or_new, require_history
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.history import History
+from pennylane_qntk.support.arrays import Array, finite_array, to_numpy
+from pennylane_qntk.support.checks import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

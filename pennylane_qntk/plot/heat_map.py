@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import finite_array
 from pennylane_qntk.plot.canvas import axis_or_new
 from pennylane_qntk.results.history import History
+from pennylane_qntk.support.arrays import finite_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

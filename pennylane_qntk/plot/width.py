@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from pennylane_qntk.plot.laws import draw_laws, labelled
+from pennylane_qntk.theory.ensembles.width import WidthScan
 from pennylane_qntk.theory.estimates import PowerLaw
-from pennylane_qntk.theory.width import WidthScan
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,9 +10,9 @@ from pennylane.devices import DefaultQubit, ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 
 from pennylane_qntk.circuits.parameters import varies
-from pennylane_qntk.fallbacks import fall_back, user_line
-from pennylane_qntk.plugin.derivatives import Linearised
 from pennylane_qntk.plugin.execution import Declined, holds_sparse, run_compiled
+from pennylane_qntk.plugin.tape_derivatives import Linearised
+from pennylane_qntk.support.fallbacks import fall_back, user_line
 
 _ENGINE_METHODS = ("best", "adjoint", "device")
 # Gates times amplitudes: about a tenth of a second on ``default.qubit``.
@@ -108,7 +108,7 @@ class QntkQubit(DefaultQubit):
     def _run(self, tapes: Sequence[Any], config: Any, preprocessed: bool) -> tuple[Any, ...]:
         results = [Declined("snapshots need PennyLane's state")] * len(tapes)
         if self._debugger is None:
-            results = run_compiled(tapes, self.wires, _uses_engine(config))
+            results = run_compiled(tapes, self, _uses_engine(config))
         refused = [tape for tape, result in zip(tapes, results, strict=True) if type(result) is Declined]
         if not refused:
             return tuple(results)

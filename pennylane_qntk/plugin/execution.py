@@ -1,5 +1,6 @@
 """Runs tapes on the compiled engine, those of one structure in one call."""
 
+import importlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,29 +13,36 @@ from pennylane.devices.default_qubit import accepted_analytic_measurement
 from pennylane.measurements import ExpectationMP, ProbabilityMP, StateMP, VarianceMP
 from scipy import sparse
 
-from pennylane_qntk.arrays import NUMPY_DOUBLE, Array
-from pennylane_qntk.circuits.arguments import Call, Data, Leaf
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.fingerprint import Opaque
+from pennylane_qntk.circuits.parameters import peek
 from pennylane_qntk.circuits.randomness import has_random_template
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.choice import choose, give_up
-from pennylane_qntk.engines.circuit_model import CircuitModel
-from pennylane_qntk.engines.memory import default_limit
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.session import Session
-from pennylane_qntk.forks import fork_safe_lock
-from pennylane_qntk.plugin.bridges import Bridge, Rows, bridge_for
-from pennylane_qntk.plugin.outline import FIXED, TRAINED, Outline, rebuild
+from pennylane_qntk.engines.simulator.offers import simulator
+from pennylane_qntk.inputs.binding import Call
+from pennylane_qntk.inputs.data import Data
+from pennylane_qntk.inputs.weights import Block
+from pennylane_qntk.models.autodiff.rules import Rows
+from pennylane_qntk.models.circuit import CircuitModel
+from pennylane_qntk.models.readings import Readings
+from pennylane_qntk.plugin.tape_structure import FIXED, TRAINED, TapeStructure, rebuild
+from pennylane_qntk.support.arrays import NUMPY_DOUBLE, Array
+from pennylane_qntk.support.compat import torch_is_transforming
+from pennylane_qntk.support.forks import fork_safe_lock
 
 # Tracing makes a Python object for every number, so beyond this PennyLane's arrays are faster.
 _MOST_NUMBERS = 1 << 13
+_ARRAY_MODULES = {"numpy": "numpy", "autograd": "autograd.numpy", "torch": "torch", "jax": "jax.numpy"}
+_THIRD_ORDER = 'qntk.qubit has derivatives up to the second. For this one, use diff_method="backprop".'
 
 
 class _Compiled(NamedTuple):
-    model: CircuitModel
+    """A structure that has been read, and the shape of each of its measurements."""
+
+    readings: Readings
+    call: Call
     shapes: list[tuple[int, ...]]
-    is_complex: bool
 
 
 class Declined(NamedTuple):
@@ -43,22 +51,22 @@ class Declined(NamedTuple):
     reason: str
 
 
-def run_compiled(tapes: Sequence[Any], wires: Any, differentiate: bool) -> list[Any]:
+def run_compiled(tapes: Sequence[Any], device: Any, differentiate: bool) -> list[Any]:
     """Return each tape's result, or `Declined` where the engine does not take it.
 
     Any error declines the tape: if the tape is at fault, PennyLane's own code then says why.
     """
-    groups: dict[Hashable, dict[int, Outline]] = defaultdict(dict)
+    groups: dict[Hashable, dict[int, TapeStructure]] = defaultdict(dict)
     results: dict[int, Any] = {}
     for index, tape in enumerate(tapes):
         try:
-            outline = _outline(tape, differentiate)
-            groups[outline.key, frozenset(outline.libraries)][index] = outline
+            structure = _structure(tape, differentiate)
+            groups[structure.key, frozenset(structure.libraries)][index] = structure
         except Exception as error:
             results[index] = _declined(error)
     for group in groups.values():
         try:
-            results.update(zip(group, _run(list(group.values()), wires), strict=True))
+            results.update(zip(group, _run(list(group.values()), device), strict=True))
         except Exception as error:
             results.update(dict.fromkeys(group, _declined(error)))
     return [results[index] for index in range(len(tapes))]
@@ -74,15 +82,15 @@ def _declined(error: Exception) -> Declined:
     )
 
 
-def _outline(tape: Any, differentiate: bool) -> Outline:
+def _structure(tape: Any, differentiate: bool) -> TapeStructure:
     if tape.shots:
         raise Unsupported("it has shots")
     if not (tape.measurements and all(map(_is_taken, tape.measurements))):
         raise Unsupported("the simulator does not take its measurements")
-    outline = Outline(tape)
-    if not differentiate and any(outline.sizes[TRAINED:]):
+    structure = TapeStructure(tape)
+    if not differentiate and any(structure.sizes[TRAINED:]):
         raise Unsupported("its diff_method backpropagates through PennyLane's own simulator")
-    return outline
+    return structure
 
 
 def _is_taken(measurement: Any) -> bool:
@@ -91,61 +99,81 @@ def _is_taken(measurement: Any) -> bool:
     return type(measurement) in (ProbabilityMP, StateMP) and measurement.mv is None
 
 
-def _run(outlines: list[Outline], wires: Any) -> list[Any]:
-    bridge, plain = bridge_for(outlines[0].libraries), Bridge()
-    fixed = plain.join([_rows(outline, FIXED, plain) for outline in outlines], 0)
-    data = Data(np.ascontiguousarray(fixed), fixed.shape[1:], NUMPY_DOUBLE, "the batch")
-    trains = any(outlines[0].sizes[TRAINED:])
-    # A model needs a weight, so a tape without any gets one that it ignores.
-    weights = (
-        bridge.join([_rows(outline, TRAINED, bridge) for outline in outlines], 0)
-        if trains
-        else np.zeros((len(fixed), 1))
+def _run(structures: list[TapeStructure], device: Any) -> list[Any]:
+    """Run tapes of one structure as one batch, whose trained parameters are each sample's weights."""
+    library, trains = _library_of(structures[0]), any(structures[0].sizes[TRAINED:])
+    arrays = importlib.import_module(_ARRAY_MODULES[library])
+    fixed = np.ascontiguousarray(_rows(structures, FIXED, np))
+    data = Data(fixed, fixed.shape[1:], NUMPY_DOUBLE, "the batch")
+    weights = _rows(structures, TRAINED, arrays if trains else np)
+    # Under JAX's jit there are no numbers yet. A branch that these miss is read when it is first taken.
+    point = (
+        np.random.default_rng(0).uniform(0.1, 1.0, weights.shape[1]) if library == "jax" else peek(weights)[0]
     )
-    compiled = _compile(outlines[0], wires, data, (bridge if trains else plain).peek(weights))
+    compiled = _compile(structures[0], device, data, point)
     if isinstance(compiled, Declined):
         raise Unsupported(compiled.reason)
-    rows = Rows(compiled.model, data)
-    outputs = bridge.outputs(rows, weights) if trains else bridge.native(rows.outputs(weights))
-    if compiled.is_complex:
+    model = CircuitModel(compiled.readings, compiled.call._replace(data=data))
+    if trains:
+        adapter = importlib.import_module(f"pennylane_qntk.models.autodiff.for_{library}")
+        outputs = adapter.outputs(Rows(model, data, _THIRD_ORDER), weights)
+    else:
+        outputs = model.outputs(data, weights[0]).reshape(data.samples, -1)
+        outputs = outputs if library == "autograd" else arrays.asarray(outputs)
+    if model.signature.is_complex:
         outputs = outputs[:, ::2] + 1j * outputs[:, 1::2]
     results, start = [], 0
-    for outline in outlines:
-        batch = outline.tape.batch_size
-        own = outputs[start] if batch is None else outputs[start : start + batch]
-        results.append(_split(own, outline.tape.measurements, compiled))
+    for structure in structures:
+        batch = structure.tape.batch_size
+        part = outputs[start] if batch is None else outputs[start : start + batch]
+        results.append(_split(part, structure.tape.measurements, compiled.shapes, model.signature.is_complex))
         start += batch or 1
     return results
 
 
-def _rows(outline: Outline, pool: int, bridge: Bridge) -> Any:
+def _library_of(structure: TapeStructure) -> str:
+    libraries = structure.libraries - {"numpy"}
+    if len(libraries) > 1:
+        raise Unsupported(f"the parameters mix {sorted(libraries)}")
+    if "torch" in libraries and torch_is_transforming():  # these may ask for any order of derivative
+        raise Unsupported("a torch.func transform or forward mode is active")
+    return next(iter(libraries), "numpy")
+
+
+def _rows(structures: list[TapeStructure], pool: int, arrays: Any) -> Any:
     """Return one row for each sample: the shared parameters of `pool`, then the broadcast ones."""
-    samples = outline.tape.batch_size or 1
-    shared, batched = outline.pools[pool : pool + 2]
-    blocks = [bridge.reshape(value, (samples, -1)) for value in batched]
-    if shared:
-        blocks.insert(0, bridge.repeat(bridge.join([bridge.reshape(v, (-1,)) for v in shared], 0), samples))
-    return bridge.join(blocks, 1) if blocks else np.empty((samples, 0))
+
+    def joined(parts: list[Any], axis: int) -> Any:
+        return parts[0] if len(parts) == 1 else arrays.concatenate(parts, axis)
+
+    def rows(structure: TapeStructure) -> Any:
+        samples, (shared, batched) = structure.tape.batch_size or 1, structure.pools[pool : pool + 2]
+        parts = [arrays.reshape(value, (samples, -1)) for value in batched]
+        if shared:
+            parts.insert(0, arrays.tile(joined([arrays.reshape(v, (-1,)) for v in shared], 0), (samples, 1)))
+        return joined(parts, 1) if parts else np.empty((samples, 0))
+
+    return joined([*map(rows, structures)], 0)
 
 
-def _split(outputs: Any, measurements: Sequence[Any], compiled: _Compiled) -> Any:
+def _split(outputs: Any, measurements: Sequence[Any], shapes: list[tuple[int, ...]], is_complex: bool) -> Any:
     results, start = [], 0
-    for measurement, shape in zip(measurements, compiled.shapes, strict=True):
+    for measurement, shape in zip(measurements, shapes, strict=True):
         index = slice(start, start + shape[0]) if shape else start
         part = outputs[index] if outputs.ndim == 1 else outputs[:, index]
         is_real = type(measurement) is not StateMP
-        results.append(qp.math.real(part) if compiled.is_complex and is_real else part)
+        results.append(qp.math.real(part) if is_complex and is_real else part)
         start += math.prod(shape)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@cached(LRUCache(64), key=lambda outline, wires, *_: (outline.key, wires), lock=fork_safe_lock())
-def _compile(outline: Outline, wires: Any, data: Data, weights: Array) -> _Compiled | Declined:
+@cached(LRUCache(64), key=lambda structure, device, *_: (structure.key, device.wires), lock=fork_safe_lock())
+def _compile(structure: TapeStructure, device: Any, data: Data, weights: Array) -> _Compiled | Declined:
     """Return the model of a structure, or why it has none. Both are kept, unless the numbers are at fault."""
     if not (np.isfinite(data.rows).all() and np.isfinite(weights).all()):
         raise Unsupported("a parameter is not finite")
-    tape, tree, sizes = outline.tape, outline.tree, outline.sizes
-    shapes = [m.shape(None, len(wires or tape.wires)) for m in tape.measurements]
+    tape, tree, sizes = structure.tape, structure.tree, structure.sizes
+    shapes = [m.shape(None, len(device.wires or tape.wires)) for m in tape.measurements]
     entries = sum(map(math.prod, shapes))
     if max(entries, sum(sizes)) > _MOST_NUMBERS:
         return Declined(f"it has more than {_MOST_NUMBERS} parameters or outputs")
@@ -161,21 +189,20 @@ def _compile(outline: Outline, wires: Any, data: Data, weights: Array) -> _Compi
             raise Unsupported("a broadcast parameter was not recognised")
         return sample, False
 
-    source = Source(build, qp.CompilePipeline(), qp.devices.DefaultQubit(wires, seed=0), tape.shots, {})
-    call = Call({"fixed": None, "trained": Leaf(0, weights.shape[1:])}, 2, None)
-    call.data_name = "fixed"
-    choice = choose(source, Session(Options()))._replace(fallback=give_up)
-    model = CircuitModel(source, call, choice, default_limit(), False)
+    source = Source(build, qp.CompilePipeline(), device, tape.shots, {})
+    block = Block(0, weights.shape, names=("trained",))
+    call = Call({"fixed": None, "trained": block}, 2, "fixed", data.take(slice(1)).copy(), weights, [block])
+    readings = Readings(source, Options(progress=False), [lambda *_: simulator("qntk.qubit runs on it")])
     try:
-        signature = model.signature(data, weights)
+        signature = readings.read_first(call._replace(data=data))
     except Exception as error:
         return _declined(error)
     # The slower ways of reading a circuit go sample by sample, and lose to PennyLane's broadcasting.
-    if model.readings.fallbacks:
-        return Declined(model.readings.fallbacks[0].reason)
+    if readings.fallbacks:
+        return Declined(readings.fallbacks[0].reason)
     if signature.shape != (entries,):
         return Declined("the simulator gives its results another shape")
-    return _Compiled(model, shapes, signature.is_complex)
+    return _Compiled(readings, call, shapes)
 
 
 def _is_observable(measurement: Any) -> bool:

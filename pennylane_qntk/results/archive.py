@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, to_numpy
-from pennylane_qntk.files import replacing
-from pennylane_qntk.results.structure import Place
+from pennylane_qntk.inputs.weights import Block
+from pennylane_qntk.support.arrays import Array, to_numpy
+from pennylane_qntk.support.files import replacing
 
 FORMAT, VERSION = "pennylane-qntk", 2
 _HEADER = "header.json"
@@ -82,7 +82,7 @@ def _encoded(value: Any, arrays: list[Array]) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, Place):
+    if isinstance(value, Block):
         return {"place": [value.start, list(value.shape)]}
     if isinstance(value, dict):
         return {"dict": [[_encoded(part, arrays) for part in pair] for pair in value.items()]}
@@ -110,7 +110,7 @@ def _decoded(value: Any, archive: zipfile.ZipFile) -> Any:
         case "float", text:
             return float(text)
         case "place", [start, shape]:
-            return Place(start, tuple(shape))
+            return Block(start, tuple(shape))
         case "dict", pairs:
             return dict(pairs)
         case "tuple", items:

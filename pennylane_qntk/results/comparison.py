@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.results.table import as_html, as_text
+from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.theory import Estimate
 
 # Two means count as different when they are this many standard errors apart.

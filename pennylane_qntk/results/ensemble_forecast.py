@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.results.layout import Layout, View
+from pennylane_qntk.models.layout import Layout
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.theory import Estimate, FrozenDynamics
-from pennylane_qntk.theory.moments import JointMoments, RunningMoments, covariance_of, mean_of
+from pennylane_qntk.theory.ensembles.moments import JointMoments, RunningMoments, covariance_of, mean_of
 
 _BLOCK_NUMBERS = 1 << 20
 # The running sums, before and after a member is added, and their terms.
@@ -36,9 +37,7 @@ class EnsembleForecast:
 
     def test(self, t: Any) -> JointMoments:
         """Return the same for the outputs on ``x_test``."""
-        if self._view.test is None:
-            raise ValueError("This forecast has no test points. Pass x_test= to forecast.")
-        return self._moments(t, FrozenDynamics.test, self._view.test)
+        return self._moments(t, FrozenDynamics.test, self._view.require_test())
 
     def loss(self, t: Any) -> Estimate:
         """Return the mean of the members' training losses, which exceeds the loss of their mean output."""
@@ -80,7 +79,7 @@ class EnsembleForecast:
         )
 
     def _steps_in_block(self, numbers_per_step: int) -> int:
-        return max(1, min(_BLOCK_NUMBERS, self._view.memory_limit // 128) // numbers_per_step)
+        return max(1, min(_BLOCK_NUMBERS, self._view.max_memory // 128) // numbers_per_step)
 
     def __repr__(self) -> str:
         return f"<EnsembleForecast: {len(self.members)} draws, starting loss {self.loss(0)}>"

@@ -1,5 +1,6 @@
 """A model's Taylor expansion in its weights, as a function that any optimiser can differentiate."""
 
+import contextlib
 import importlib
 import sys
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import autograd.numpy as anp
 import numpy as np
 
-from pennylane_qntk.arrays import Array, device_for_doubles, library_of
-from pennylane_qntk.results.layout import Layout, View
-from pennylane_qntk.results.structure import Place, paired, structure_of
+from pennylane_qntk.inputs.weights import Block
+from pennylane_qntk.models.layout import Layout
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array, device_for_doubles, library_of
 
 
 class Terms(NamedTuple):
@@ -31,11 +33,9 @@ class Expansion:
         order: 1 for the linearised model, 2 for the quadratic one.
     """
 
-    def __init__(self, start: Array, train: Terms, test: Terms | None, view: View, from_jax: bool) -> None:
-        self._from_jax = from_jax
+    def __init__(self, start: Array, train: Terms, test: Terms | None, view: View) -> None:
         self.order = 1 if train.hessians is None else 2
         self._start, self._train, self._test, self._view = start, train, test, view
-        self._structure = structure_of(view.unflatten, len(start))
 
     @property
     def weights(self) -> Any:
@@ -48,9 +48,7 @@ class Expansion:
 
     def test(self, *weights: Any) -> Any:
         """Return the outputs on ``x_test``."""
-        if self._test is None or self._view.test is None:
-            raise ValueError("This expansion has no test points. Pass x_test= when you make it.")
-        return self._outputs(self._test, self._view.test, weights)
+        return self._outputs(self._test, self._view.require_test(), weights)
 
     def jacobian(self, *weights: Any) -> Any:
         """Return the Jacobian on the training data, shape ``(M, P)``, for optimisers that do not find it."""
@@ -58,7 +56,7 @@ class Expansion:
         change = 0.0 if terms.hessians is None else (terms.hessians @ step).T
         return self._view.train.jacobian(terms.jacobian + change)
 
-    def _outputs(self, terms: Terms, layout: Layout, weights: tuple[Any, ...]) -> Any:
+    def _outputs(self, terms: Any, layout: Layout, weights: tuple[Any, ...]) -> Any:
         step, terms = self._step(terms, weights)
         rows = terms.outputs + terms.jacobian @ step
         if terms.hessians is not None:
@@ -85,24 +83,22 @@ class Expansion:
 
     def _pieces(self, weights: Any) -> list[Any]:
         if getattr(weights, "shape", None) == self._start.shape:
-            if self._from_jax or library_of(weights) == "jax":
+            if "jax" in map(library_of, (weights, *(block.original for block in self._view.tree.blocks))):
                 self._require_order_of_jax()
             return [weights]
-        try:
-            pairs = list(paired(self._structure, weights))
-        except LookupError:
-            pairs = []
-        if not pairs or any(tuple(np.shape(piece)) != place.shape for place, piece in pairs):
-            shapes = [place.shape for place, _ in paired(self._structure, self._structure)]
-            raise ValueError(
-                f"The weights must have the form of expansion.weights, with arrays of shapes {shapes}, "
-                f"or be one flat vector of {len(self._start)} numbers."
-            )
-        return [piece for _, piece in pairs]
+        shapes = [block.shape for block in self._view.tree.blocks]
+        with contextlib.suppress(LookupError):
+            pieces = self._view.tree.arrays_in(weights)
+            if [tuple(np.shape(piece)) for piece in pieces] == shapes:
+                return pieces
+        raise ValueError(
+            f"The weights must have the form of expansion.weights, with arrays of shapes {shapes}, "
+            f"or be one flat vector of {len(self._start)} numbers."
+        )
 
     def _require_order_of_jax(self) -> None:
-        leaves = sys.modules["jax"].tree.leaves(self._structure)
-        starts = [leaf.start for leaf in leaves if isinstance(leaf, Place)]
+        leaves = sys.modules["jax"].tree.leaves(self._view.tree.structure)
+        starts = [leaf.start for leaf in leaves if isinstance(leaf, Block)]
         if starts != sorted(starts):
             raise ValueError(
                 "A flat vector is ambiguous for these weights: JAX sorts the keys of a dict, but the columns "

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.results.forecast_inputs import ForecastInputs
-from pennylane_qntk.results.layout import View
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array, UserArray
+from pennylane_qntk.support.memory import slices
 from pennylane_qntk.theory import Reliability
+from pennylane_qntk.training.forecast_inputs import ForecastInputs
 
 # The arrays of outputs or weights that are held for each step of a block, and those of checking the steps.
 _WORKING_COPIES, _TIME_COPIES = 4, 3
@@ -33,7 +34,7 @@ class Forecast:
     def __init__(self, inputs: ForecastInputs, view: View) -> None:
         self.inputs, self.view = inputs, view
         self.dynamics: Any = inputs.dynamics(view.train)
-        self._layout, self._test_layout, self._convert = view.train, view.test, view.convert
+        self._layout, self._convert = view.train, view.convert
 
     eigenvalues = property(
         lambda self: self._convert(self._layout.eigenvalues(self.dynamics.spectrum.eigenvalues))
@@ -44,30 +45,27 @@ class Forecast:
     fastest_rate = property(lambda self: self.dynamics.fastest_rate)
     slowest_rate = property(lambda self: self.dynamics.slowest_rate)
 
-    def loss(self, t: Any) -> Any:
+    def loss(self, t: Any) -> UserArray:
         """Return the training loss. With shots, a quadratic one is unbiased and so can be negative."""
         return self._convert(self._at(t, self.dynamics.loss, 1))
 
-    def train(self, t: Any) -> Any:
+    def train(self, t: Any) -> UserArray:
         """Return the outputs on the training data, shape ``(N,)`` or ``(N, d)``."""
         return self._convert(self._layout.outputs(self._at(t, self.dynamics.train, self._layout.rows)))
 
-    def residuals(self, t: Any) -> Any:
+    def residuals(self, t: Any) -> UserArray:
         """Return the training outputs minus the targets."""
         return self._convert(self._layout.outputs(self._at(t, self.dynamics.residuals, self._layout.rows)))
 
-    def test(self, t: Any) -> Any:
+    def test(self, t: Any) -> UserArray:
         """Return the outputs on ``x_test``."""
-        if self._test_layout is None:
-            raise ValueError("This forecast has no test points. Pass x_test= when you make it.")
-        return self._convert(
-            self._test_layout.outputs(self._at(t, self.dynamics.test, self._test_layout.rows))
-        )
+        layout = self.view.require_test()
+        return self._convert(layout.outputs(self._at(t, self.dynamics.test, layout.rows)))
 
     def weights(self, t: Any) -> Any:
         """Return the weights in the form they were given, or a tuple if several arguments train."""
-        copies = 1 if self.view.rescaling is None else 2
-        flat = self._at(t, self.dynamics.displacement, copies * len(self.inputs.weights))
+        flat = self._at(t, self.dynamics.displacement, len(self.inputs.weights))
+        flat *= 1.0 if self.inputs.scales is None else self.inputs.scales
         flat += self.inputs.weights
         return self.view.weights(flat)
 
@@ -90,18 +88,14 @@ class Forecast:
     def _at(self, t: Any, read: Callable[[Array], Array], numbers: int) -> Array:
         """Call `read` on blocks of the times, whose working arrays are small beside `max_memory`."""
         times = self._times(t, numbers)
-        width = (
-            self._layout.rows
-            + len(self.inputs.weights)
-            + (self._test_layout.rows if self._test_layout else 0)
-        )
-        block = max(1, self.view.memory_limit // 4 // (8 * _WORKING_COPIES * width))
+        width = self.view.rows + len(self.inputs.weights)
+        block = max(1, self.view.max_memory // 4 // (8 * _WORKING_COPIES * width))
         if times.size <= block:
             return read(times)
         # The latest time goes first, so that a table which depends on it is built once.
         result = np.empty((len(times), *read(times[times < math.inf].max(initial=0)).shape))
-        for start in range(0, len(times), block):
-            result[start : start + block] = read(times[start : start + block])
+        for part in slices(len(times), block):
+            result[part] = read(times[part])
         return result
 
     def __repr__(self) -> str:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, whole_number
-from pennylane_qntk.blas import quiet_blas
-from pennylane_qntk.circuits.arguments import ArgumentNames
-from pennylane_qntk.results.layout import Layout, View
+from pennylane_qntk.inputs.binding import ArgumentNames
+from pennylane_qntk.models.layout import Layout
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array, UserArray
+from pennylane_qntk.support.blas import quiet_blas
+from pennylane_qntk.support.checks import whole_number
 
 # The tuple, and the headers of its arrays.
 _RECORD_OBJECT_BYTES = 800
@@ -52,23 +54,20 @@ class History:
         arguments: ArgumentNames | None = None,
     ) -> None:
         self.view, self.records, self.arguments = view, records, arguments
-        self._layout, self._test_layout, self._convert = view.train, view.test, view.convert
+        self._layout, self._convert = view.train, view.convert
         self.loss, self.status = self._convert(np.array(losses, float)), status
         self.steps = np.array([record.step for record in records], np.int64)
 
     @functools.cached_property
-    def outputs(self) -> Any:
+    def outputs(self) -> UserArray:
         """The outputs on the training data, shape ``(records, N)`` or ``(records, N, d)``."""
         return self._convert(self._layout.outputs(np.array([record.outputs for record in self.records])))
 
     @functools.cached_property
-    def test_outputs(self) -> Any:
+    def test_outputs(self) -> UserArray:
         """The outputs on ``x_test``."""
-        if self._test_layout is None:
-            raise ValueError("This run has no test points. Pass x_test= when you train.")
-        return self._convert(
-            self._test_layout.outputs(np.array([record.test_outputs for record in self.records]))
-        )
+        rows = np.array([record.test_outputs for record in self.records])
+        return self._convert(self.view.require_test().outputs(rows))
 
     @functools.cached_property
     def weights(self) -> Any:
@@ -76,7 +75,7 @@ class History:
         return self.view.weights(np.array([record.weights for record in self.records]))
 
     @functools.cached_property
-    def eigenvalues(self) -> Any:
+    def eigenvalues(self) -> UserArray:
         """The kernel's eigenvalues in descending order, shape ``(records, min(M, P))``. The rest are zero."""
         shape = self.records[0].jacobian.shape
         with quiet_blas(shape[0] * shape[1] * min(shape)):
@@ -84,20 +83,20 @@ class History:
                 self._require_room(
                     2, "Factoring", "With shots, the eigenvalues need it. Train on fewer samples"
                 )
-                found = np.empty((len(self.records), min(shape)))
-                for row, record in zip(found, self.records, strict=True):
+                values = np.empty((len(self.records), min(shape)))
+                for row, record in zip(values, self.records, strict=True):
                     row[:] = np.linalg.eigvalsh(self._kernel(record))[::-1][: len(row)]
-                return self._convert(found)
+                return self._convert(values)
             singular_values = [np.linalg.svdvals(record.jacobian) for record in self.records]
         return self._convert(self._layout.eigenvalues(np.square(singular_values)))
 
-    def kernel(self, step: int = -1) -> Any:
+    def kernel(self, step: int = -1) -> UserArray:
         """Return the kernel at a recorded step. A negative one counts back from the last step."""
         record = self._record(step)
         self._require_room(1, "Forming", "Use kernel_entries")
         return self._convert(self._kernel(record))
 
-    def kernel_entries(self, entries: Sequence[tuple[int, int]]) -> Any:
+    def kernel_entries(self, entries: Sequence[tuple[int, int]]) -> UserArray:
         """Return the kernel's ``(row, column)`` entries at each record, shape ``(records, len(entries))``."""
         pairs, size = np.asarray(entries), self._layout.rows
         if (
@@ -110,10 +109,10 @@ class History:
         count, is_complex = len(self.records), self._layout.is_complex
         what = f"{len(pairs)} entries at {count} records"
         self.view.require_room((count + 4) * len(pairs) * (1 + is_complex), what, "Ask for fewer entries")
-        found = np.empty((count, len(pairs)), complex if is_complex else float)
-        for row, record in zip(found, self.records, strict=True):
+        values = np.empty((count, len(pairs)), complex if is_complex else float)
+        for row, record in zip(values, self.records, strict=True):
             row[:] = self._layout.kernel_entries(record.jacobian, record.bias, *pairs.T)
-        return self._convert(found)
+        return self._convert(values)
 
     def _require_room(self, kernels: int, action: str, fix: str) -> None:
         rows, weights = self.records[0].jacobian.shape

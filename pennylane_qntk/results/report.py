@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.results.table import as_html, as_text
+from pennylane_qntk.support.arrays import Array
 
 _LISTED_WEIGHTS = 8
 

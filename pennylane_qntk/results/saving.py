@@ -1,29 +1,30 @@
 """Saves results and loads them again. The names written here are the file format: never rename one."""
 
 import dataclasses
-import functools
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-from pennylane_qntk.circuits.arguments import ArgumentNames
 from pennylane_qntk.engines.options import Options
+from pennylane_qntk.inputs.binding import ArgumentNames
+from pennylane_qntk.inputs.weights import WeightTree
+from pennylane_qntk.models.layout import Layout
 from pennylane_qntk.results import archive
 from pennylane_qntk.results.forecast import Forecast
-from pennylane_qntk.results.forecast_inputs import ForecastInputs
 from pennylane_qntk.results.history import History, Record
-from pennylane_qntk.results.layout import Layout, View
-from pennylane_qntk.results.losses import checked_loss
 from pennylane_qntk.results.report import Report
-from pennylane_qntk.results.structure import structure_of, unflatten
-from pennylane_qntk.theory.sgd import UpdateRule
+from pennylane_qntk.results.view import View
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.training.forecast_inputs import ForecastInputs
+from pennylane_qntk.training.losses import checked_loss
+from pennylane_qntk.training.optimizers import SGD
 
 _RULE = ("learning_rate", "momentum", "nesterov", "decay", "pull", "velocity")
 _RECORD = ("step", "weights", "outputs", "jacobian", "test_outputs", "bias")
 _FORECAST = (
     *("theory", "loss_library", "flow", "rank_tolerance", "noise_floor", "targets"),
-    *("weights", "outputs", "jacobian", "test_outputs", "test_jacobian"),
+    *("outputs", "jacobian", "test_outputs", "test_jacobian"),
     *("curvature", "directions", "derivatives", "test_derivatives"),
     *("output_errors", "error_shares"),
 )
@@ -50,7 +51,9 @@ def save(result: History | Forecast | Report, path: str | os.PathLike[str]) -> N
     archive.write(Path(path), kind, content)
 
 
-def load(path: str | os.PathLike[str], *, loss: Any = None, max_memory: int | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str], *, loss: Any = None, max_memory: int | None = None
+) -> History | Forecast | Report | Any:
     """Read what `save` wrote. It needs no circuit, runs no stored code, and gives NumPy arrays.
 
     Args:
@@ -93,29 +96,30 @@ def _named(source: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
-def _view_content(view: View, size: int) -> dict[str, Any]:
+def _view_content(view: View) -> dict[str, Any]:
     return {
         "shape": view.train.shape,
         "test_shape": None if view.test is None else view.test.shape,
         "is_complex": view.train.is_complex,
-        "structure": structure_of(view.unflatten, size),
-        "rescaling": view.rescaling,
+        "structure": view.tree.structure,
     }
 
 
 def _view(content: dict[str, Any], max_memory: int) -> View:
-    train, test = (
-        None if content[name] is None else Layout(content[name], content["is_complex"])
-        for name in ("shape", "test_shape")
-    )
-    if train is None:
-        raise ValueError("the outputs have no shape")
-    shaped = functools.partial(unflatten, content["structure"])
-    return View(train, test, lambda array: array, shaped, content["rescaling"], max_memory)
+    train = Layout(tuple(content["shape"]), content["is_complex"])
+    test = None if content["test_shape"] is None else Layout(content["test_shape"], train.is_complex)
+    return View(train, test, lambda array: array, WeightTree(content["structure"]), max_memory)
+
+
+def _unscaled(weights: Array, content: dict[str, Any]) -> Array:
+    """Return the model's weights. A file with a ``rescaling`` holds the ``u`` of `SGD.about`."""
+    start, scales = content["rescaling"] or (0, 1)
+    return start + scales * weights
 
 
 def _history_content(history: History) -> dict[str, Any]:
-    return _view_content(history.view, len(history.records[0].weights)) | {
+    return _view_content(history.view) | {
+        "rescaling": None,
         "loss": history.loss,
         "status": history.status,
         "arguments": history.arguments and history.arguments._asdict(),
@@ -124,7 +128,9 @@ def _history_content(history: History) -> dict[str, Any]:
 
 
 def _history(content: dict[str, Any], max_memory: int) -> History:
-    records = [Record(**record) for record in content["records"]]
+    records = [
+        Record(**record | {"weights": _unscaled(record["weights"], content)}) for record in content["records"]
+    ]
     arguments = ArgumentNames(**content["arguments"]) if content.get("arguments") else None
     return History(content["loss"], records, content["status"], _view(content, max_memory), arguments)
 
@@ -132,18 +138,20 @@ def _history(content: dict[str, Any], max_memory: int) -> History:
 def _forecast_content(forecast: Forecast) -> dict[str, Any]:
     inputs = forecast.inputs
     loss = {"starting_loss": float(forecast.loss(0))} if callable(inputs.loss) else {"loss": inputs.loss}
-    return {
-        **_view_content(forecast.view, len(inputs.weights)),
-        **_named(inputs, _FORECAST),
-        **_named(inputs.rule, _RULE),
-        **loss,
-    }
+    weights: dict[str, Any] = {"weights": inputs.weights, "rescaling": None}
+    if inputs.scales is not None:
+        weights = {"weights": 0 * inputs.weights, "rescaling": (inputs.weights, inputs.scales)}
+    return (
+        _view_content(forecast.view) | _named(inputs, _FORECAST) | _named(inputs.rule, _RULE) | loss | weights
+    )
 
 
 def _forecast(content: dict[str, Any], loss: Any, max_memory: int) -> Forecast:
     inputs = ForecastInputs(
         loss=checked_loss(content["loss"]) if loss is None else loss,
-        rule=UpdateRule(**{name: content[name] for name in _RULE}),
+        rule=SGD(**{name: content[name] for name in _RULE}),
+        weights=_unscaled(content["weights"], content),
+        scales=content["rescaling"] and content["rescaling"][1],
         **{name: content[name] for name in _FORECAST},
     )
     return Forecast(inputs, _view(content, max_memory))

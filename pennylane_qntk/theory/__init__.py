@@ -7,32 +7,42 @@ from pennylane_qntk.theory.amplitudes import (
     stack,
     unstack,
 )
-from pennylane_qntk.theory.bounds import kernel_bound_from_norms, kernel_bound_from_spreads
-from pennylane_qntk.theory.budgets import (
+from pennylane_qntk.theory.dynamics.classical import LinearModel, QuadraticModel
+from pennylane_qntk.theory.dynamics.corrected import CorrectedDynamics
+from pennylane_qntk.theory.dynamics.delta_scale import DeltaScale
+from pennylane_qntk.theory.dynamics.descent import Descent
+from pennylane_qntk.theory.dynamics.forecasts import Dynamics
+from pennylane_qntk.theory.dynamics.frozen import FrozenDynamics
+from pennylane_qntk.theory.dynamics.hessian import HessianDynamics
+from pennylane_qntk.theory.dynamics.meta_kernel import (
+    delta_kernel,
+    effective_kernel,
+    kernel_drift,
+    meta_kernel,
+)
+from pennylane_qntk.theory.dynamics.projectors import AlgorithmProjectors
+from pennylane_qntk.theory.dynamics.reliability import Reliability
+from pennylane_qntk.theory.dynamics.residuals import ResidualSplit, single_output_residual
+from pennylane_qntk.theory.ensembles.bounds import kernel_bound_from_norms, kernel_bound_from_spreads
+from pennylane_qntk.theory.ensembles.haar import haar_kernel, haar_meta_kernel
+from pennylane_qntk.theory.ensembles.moments import JointMoments, Moments
+from pennylane_qntk.theory.ensembles.width import Preactivations, WidthScan
+from pennylane_qntk.theory.estimates import ConcentrationScan, Estimate, ExponentialLaw, PowerLaw
+from pennylane_qntk.theory.regression.budgets import (
     ShotBudgets,
     compare_budgets,
     failure_probability,
     required_shots,
     smallest_ridge,
 )
-from pennylane_qntk.theory.classical import LinearModel, QuadraticModel
-from pennylane_qntk.theory.corrected import CorrectedDynamics
-from pennylane_qntk.theory.denoising import denoise, estimate_depolarizing
-from pennylane_qntk.theory.descent import Descent
-from pennylane_qntk.theory.dynamics import Dynamics
-from pennylane_qntk.theory.estimates import ConcentrationScan, Estimate, ExponentialLaw, PowerLaw
-from pennylane_qntk.theory.frozen import FrozenDynamics
-from pennylane_qntk.theory.generalization import ErrorBound, ScalingTerms, error_bound, scaling_terms
-from pennylane_qntk.theory.haar import haar_kernel, haar_meta_kernel
-from pennylane_qntk.theory.hessian import HessianDynamics
-from pennylane_qntk.theory.interaction import ResidualSplit, single_output_residual
-from pennylane_qntk.theory.meta import delta_kernel, effective_kernel, kernel_drift, meta_kernel
-from pennylane_qntk.theory.moments import JointMoments, Moments
-from pennylane_qntk.theory.projectors import AlgorithmProjectors
-from pennylane_qntk.theory.reliability import Reliability
-from pennylane_qntk.theory.scale import DeltaScale
+from pennylane_qntk.theory.regression.denoising import denoise, estimate_depolarizing
+from pennylane_qntk.theory.regression.generalization import (
+    ErrorBound,
+    ScalingTerms,
+    error_bound,
+    scaling_terms,
+)
 from pennylane_qntk.theory.spectrum import Spectrum
-from pennylane_qntk.theory.width import Preactivations, WidthScan
 
 __all__ = [
     "AlgorithmProjectors",

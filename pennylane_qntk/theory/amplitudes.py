@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pennylane_qntk.arrays import Array, finite_array
-from pennylane_qntk.blas import inner_products
-from pennylane_qntk.theory import checks
+from pennylane_qntk.support import checks
+from pennylane_qntk.support.arrays import Array, finite_array
+from pennylane_qntk.support.blas import inner_products
+
+# The unit with which each axis of the meta-kernel is doubled.
+META_KERNEL_UNITS = (1j, -1j, -1j)
 
 
 def stack(array: Any, axis: int = 0) -> Array:
@@ -77,11 +80,21 @@ def doubled_meta_kernel(mu_real: Any) -> Array:
             f"mu_real has shape {tensor.shape}, but needs three axes of even length. "
             "Pass the meta-kernel of the stacked model."
         )
-    for axis, unit in enumerate([1j, -1j, -1j]):
-        real, imaginary = _parts(tensor, axis)
-        turned = unit * imaginary
-        tensor = np.concatenate([real + turned, real - turned], axis=axis)
+    for axis, unit in enumerate(META_KERNEL_UNITS):
+        tensor = doubled(tensor, axis, unit)
     return tensor
+
+
+def doubled(stacked: Array, axis: int = 0, unit: complex = 1j) -> Array:
+    """Return ``[re + unit im; re - unit im]`` along an axis whose entries are ``re`` and ``im`` in turn."""
+    real, imaginary = _parts(stacked, axis)
+    return np.concatenate([real + unit * imaginary, real - unit * imaginary], axis=axis)
+
+
+def undoubled(vector: Array, unit: complex = 1j) -> Array:
+    """Return the vector whose product with a stacked axis is that of `vector` with the `doubled` one."""
+    upper, lower = vector.reshape(2, -1)
+    return np.column_stack([upper + lower, unit * (upper - lower)]).ravel()
 
 
 def _parts(stacked: Array, axis: int) -> tuple[Array, Array]:

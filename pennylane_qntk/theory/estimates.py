@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, finite_array
+from pennylane_qntk.support.arrays import Array, finite_array
 
 
 class Estimate(NamedTuple):

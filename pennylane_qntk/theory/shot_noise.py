@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.blas import quiet_blas
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.blas import quiet_blas
 
 LossOfOutputs = Callable[[Array], float]
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import scipy.linalg
 
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.blas import quiet_blas
-from pennylane_qntk.theory import checks
+from pennylane_qntk.support import checks
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.blas import quiet_blas
 
 _JACOBIAN_TOLERANCE = 1e-8
 _KERNEL_TOLERANCE = 1e-7
@@ -53,7 +53,7 @@ class Spectrum:
         """
         matrix = checks.matrix(jacobian, "jacobian")
         default = max(_JACOBIAN_TOLERANCE, _precision_of(jacobian) * math.sqrt(min(matrix.shape)))
-        tolerance = _checked_tolerance(rank_tolerance, default)
+        tolerance = checked_tolerance(rank_tolerance, default)
         floor = _checked_floor(noise_floor, matrix.shape)
         left, values, right = _thin_svd(matrix)
         rank = _rank(values, tolerance, floor)
@@ -71,7 +71,7 @@ class Spectrum:
         """
         matrix = checks.matrix(kernel, "kernel")
         resolution = max(_KERNEL_TOLERANCE, math.sqrt(len(matrix) * _precision_of(kernel)))
-        tolerance = _checked_tolerance(rank_tolerance, resolution)
+        tolerance = checked_tolerance(rank_tolerance, resolution)
         floor = _checked_floor(noise_floor, matrix.shape)
         rounding = 10 * resolution**2
         _require_symmetric(matrix, rounding)
@@ -125,7 +125,8 @@ def _precision_of(value: Any) -> float:
     return 2.0**-23 if is_single else 2.0**-52
 
 
-def _checked_tolerance(rank_tolerance: float | None, default: float) -> float:
+def checked_tolerance(rank_tolerance: float | None, default: float = 0.0) -> float:
+    """Return a valid `rank_tolerance`, or `default` for None."""
     if rank_tolerance is None:
         return default
     tolerance = checks.magnitude(rank_tolerance, "rank_tolerance")

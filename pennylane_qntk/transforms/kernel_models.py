@@ -4,22 +4,23 @@ import inspect
 import pickle
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.arrays import Array, copied, to_numpy
-from pennylane_qntk.blas import inner_products
-from pennylane_qntk.circuits.arguments import AUTO, ArgumentNames, Binder, map_leaves
-from pennylane_qntk.circuits.labels import positions_by_name
-from pennylane_qntk.engines.memory import require
-from pennylane_qntk.engines.pickling import dumps
+from pennylane_qntk.engines.options import Keywords, takes_options
+from pennylane_qntk.inputs.binding import AUTO, ArgumentNames, Binder
+from pennylane_qntk.inputs.frames import positions_by_name
+from pennylane_qntk.inputs.weights import map_leaves
+from pennylane_qntk.models.model import Model
+from pennylane_qntk.models.transforming import transform
+from pennylane_qntk.models.weight_batches import WeightBatches
 from pennylane_qntk.results.history import History
-from pennylane_qntk.results.structure import Place, leaves_by_path, mapped, structure_of
-from pennylane_qntk.transforms.dispatch import apply
-from pennylane_qntk.transforms.problem import Problem
-from pennylane_qntk.transforms.weight_batches import WeightBatches
+from pennylane_qntk.support.arrays import Array, copied, to_numpy
+from pennylane_qntk.support.blas import inner_products
+from pennylane_qntk.support.pickling import dumps
+from pennylane_qntk.support.progress import Progress
 
 
 class TangentKernel:
@@ -43,13 +44,17 @@ class TangentKernel:
            [6.]])
     """
 
+    @takes_options
     def __init__(
-        self, model: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+        self, model: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Unpack[Keywords]
     ) -> None:
         self.model, self._options = model, options
-        self._transformed = apply(model, self._kernel, ("_other",), options)
+        self._transformed = transform(model, self._kernel, options)
         # An optimiser may go on to change the arrays in place.
-        self._args, self._kwargs = mapped(args, copied), mapped(dict(kwargs or {}), copied)
+        self._args, self._kwargs = (
+            tuple(map_leaves(value, copied) for value in args),
+            map_leaves(dict(kwargs or {}), copied),
+        )
         # For each array of weights, its values at every point that the mean runs over.
         self._points: dict[str, Array] | list[Array] | None = None
         # Where each array of a QNode's `_points` lies in the trained arguments.
@@ -75,61 +80,50 @@ class TangentKernel:
             kwargs[self._data_name] = X
         return self._transformed(*args, **kwargs, _other=X2)
 
-    def _kernel(self, problem: Problem, _other: Any) -> Array:
-        data, points, batches = problem.data, self._flat_points(problem), WeightBatches(problem)
-        other = data if _other is None else problem.other_data(_other, "X2")
+    def _kernel(self, model: Model, *, _other: Any = None) -> Array:
+        data, points = model.data, self._flat_points(model)
+        other = data if _other is None else model.read_batch(_other, "X2")
         is_square = other.type.dtype == data.type.dtype and np.array_equal(other.rows, data.rows)
-        shape = len(data.rows), len(other.rows)
-        what = f"A {shape[0]} x {shape[1]} kernel"
-        require(16 * shape[0] * shape[1], problem.model.max_memory, what, "Pass fewer samples")
-        runs = len(points) * (problem.model.measurement_runs if is_square else 1)
-        problem.require_budget((data, 1, runs), (None if is_square else other, 1, runs))
-        total = np.zeros(shape)
-        second = 0 if is_square else 2 * problem.layout(other).rows * points.shape[1]
-        for chunk in batches.chunks(points, data, second):
-            if is_square:
-                jacobians, bias = batches.jacobians_and_bias(data, chunk)
-                left = right = _features(jacobians, shape[0])
-                if bias is not None:
-                    total[np.diag_indices(shape[0])] -= np.einsum("snaa->n", bias)
-            else:  # two batches have independent shots, and so no bias
-                left, right = (_features(batches.jacobians(b, chunk)[1], len(b.rows)) for b in (data, other))
-            total += inner_products(left, right)
+        model.require_room(2 * data.samples * other.samples, f"A {data.samples} x {other.samples} kernel")
+        runs = len(points) * (model.measurement_runs if is_square else 1)
+        model.require_budget((data, "jacobian", runs), (other, "jacobian", runs * (not is_square)))
+        total, batches = (
+            np.zeros((data.samples, other.samples)),
+            [WeightBatches(model, each) for each in (data, other)],
+        )
+        extra = 0 if is_square else 2 * model.layout(other).rows * points.shape[1]
+        with Progress(len(points), model.progress, "draw") as progress:
+            for chunk in batches[0].chunks(points, progress, extra):
+                if is_square:
+                    jacobians, bias = batches[0].jacobians_and_bias(chunk)
+                    left = right = _features(jacobians, data.samples)
+                    if bias is not None:
+                        total[np.diag_indices(data.samples)] -= np.einsum("snaa->n", bias)
+                else:  # two batches have independent shots, and so no bias
+                    left, right = map(_features, (each.jacobians(chunk)[1] for each in batches), total.shape)
+                total += inner_products(left, right)
         total /= len(points)
         return total
 
-    def _flat_points(self, problem: Problem) -> Array:
+    def _flat_points(self, model: Model) -> Array:
+        """Return the flat weights at every point. Arrays go by their keys, whose order may have changed."""
         if self._points is None:
-            return problem.weights[None]
-        blocks, points = problem.blocks(), self._points
-        expected: Any = [tuple(np.shape(block.original)) for block in blocks]
+            return model.weights[None]
+        tree, points, paths = model.tree, self._points, self._paths
         if isinstance(points, dict):
-            expected = {block.names[0]: shape for block, shape in zip(blocks, expected, strict=True)}
-            found: Any = {name: values.shape[1:] for name, values in points.items()}
-        else:
-            points = self._in_order_of_columns(points, problem)
-            found = [values.shape[1:] for values in points]
-        if found != expected:
-            raise ValueError(
-                f"The kernel holds weights of shapes {found}, but the model trains {expected}. Make it from "
-                "the model, the arguments and the argnums= that gave those weights."
-            )
-        arrays = [points[name] for name in expected] if isinstance(points, dict) else points
-        return np.hstack([values.reshape(len(values), -1) for values in arrays], dtype=float)
-
-    def _in_order_of_columns(self, points: list[Array], problem: Problem) -> list[Array]:
-        """Match the arrays by their keys, as a dict may be in another order than it was in training."""
-        if self._paths is None:
-            return points
-        structure = structure_of(problem.view(None).unflatten, len(problem.weights))
-        paths = [path for path, leaf in leaves_by_path(structure) if isinstance(leaf, Place)]
-        order = positions_by_name(self._paths, paths)
+            points, paths = list(points.values()), [(name,) for name in points]
+        order = range(len(points)) if paths is None else positions_by_name(paths, tree.paths)
+        fix = "Make the kernel from the model, the arguments and the argnums= that gave those weights."
         if order is None:
             raise ValueError(
-                f"The history holds weights at {self._paths}, but the model trains {paths}. Make the kernel "
-                "from the model, the arguments and the argnums= that gave those weights."
+                f"Its history holds weights at {paths}, but the model trains {tree.paths}. {fix}"
             )
-        return [points[place] for place in order]
+        shapes, expected = [points[k].shape[1:] for k in order], [block.shape for block in tree.blocks]
+        if shapes != expected:
+            raise ValueError(
+                f"The kernel holds weights of shapes {shapes}, but the model trains {expected}. {fix}"
+            )
+        return np.hstack([points[k].reshape(len(points[k]), -1) for k in order], dtype=float)
 
     def _require_same_constants(self) -> None:
         now = _constants_of(self.model)
@@ -155,7 +149,7 @@ class TangentKernel:
                 tuple(map_leaves(value, _scalar_as_array) for value in self._args),
                 map_leaves(self._kwargs, _scalar_as_array),
             )
-        self._transformed = apply(self.model, self._kernel, ("_other",), self._options)
+        self._transformed = transform(self.model, self._kernel, self._options)
 
     def __repr__(self) -> str:
         name = getattr(self.model, "__name__", type(self.model).__name__)
@@ -186,6 +180,7 @@ class PathKernel(TangentKernel):
 
     _arguments: ArgumentNames | None = None
 
+    @takes_options
     def __init__(
         self,
         model: Any,
@@ -193,7 +188,7 @@ class PathKernel(TangentKernel):
         /,
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> None:
         if not isinstance(history, History):
             raise TypeError(
@@ -208,13 +203,13 @@ class PathKernel(TangentKernel):
                 )
             self._points = {name: to_numpy(values, name).copy() for name, values in tree.items()}
             return
-        structure = structure_of(history.view.unflatten, len(history.records[0].weights))
-        self._paths = [path for path, leaf in leaves_by_path(structure) if isinstance(leaf, Place)]
-        recorded, self._arguments = dict(leaves_by_path(tree)), history.arguments
-        self._points = [to_numpy(recorded[path], "history").copy() for path in self._paths]
+        form, self._arguments = history.view.tree, history.arguments
+        self._paths, self._points = (
+            form.paths,
+            [to_numpy(values, "history").copy() for values in form.arrays_in(tree)],
+        )
         if not args and not kwargs:
-            points = iter(self._points)
-            start = mapped(structure, lambda leaf: np.array(next(points)[0]) if type(leaf) is Place else leaf)
+            start = form.unflatten(history.records[0].weights)
             names = history.arguments or _only_possible_names(model, self._data_name)
             _require_same_arguments(names, names._replace(constant=[]))
             is_several = len(names.trained) > 1 and isinstance(start, tuple)
@@ -222,10 +217,10 @@ class PathKernel(TangentKernel):
             self._kwargs = {name: values.pop(name) for name in names.keywords if name in values}
             self._args = tuple(values.values())
 
-    def _flat_points(self, problem: Problem) -> Array:
-        if self._arguments is not None and (names := problem.argument_names) is not None:
+    def _flat_points(self, model: Model) -> Array:
+        if self._arguments is not None and (names := model.argument_names) is not None:
             _require_same_arguments(self._arguments, names)
-        return super()._flat_points(problem)
+        return super()._flat_points(model)
 
 
 def _only_possible_names(qnode: Any, data_name: str) -> ArgumentNames:

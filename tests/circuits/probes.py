@@ -5,7 +5,7 @@ import numpy as np
 import pennylane as qp
 import torch
 
-from tests.oracle import central_difference
+from tests.support.oracle import central_difference
 
 
 def turning_by(angles, device="default.qubit"):

@@ -11,7 +11,7 @@ from scipy import stats
 
 import pennylane_qntk as pq
 from tests.circuits.probes import plain_jacobian, turning_by
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 pytestmark = [
     pytest.mark.falls_back("is random", "drawn at random"),

@@ -15,7 +15,7 @@ from scipy import special
 
 import pennylane_qntk as pq
 from tests.circuits.probes import plain_jacobian, turning_by
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 X, W = np.array([[0.2, 0.9, 0.5], [1.0, 0.5, 0.3], [0.7, 0.1, 0.0]]), np.array([0.4, -0.7, 0.2])
 jits = pytest.mark.parametrize("jit", [False, True])

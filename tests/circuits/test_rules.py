@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import pennylane_qntk as pq
 from tests.circuits.probes import plain_jacobian, turning_by
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 RNG = np.random.default_rng(0)
 X, W = RNG.uniform(0.1, 0.9, (4, 4)), np.array([0.37, 0.83, 0.61, 0.19])

@@ -9,7 +9,7 @@ import torch
 
 import pennylane_qntk as pq
 from tests.conformance.table import batch, expected, expected_input_slopes
-from tests.oracle import assert_close, plain
+from tests.support.oracle import assert_close, plain
 
 
 def in_library(library, array, trains=False):

@@ -12,7 +12,7 @@ import autograd.numpy as anp
 import numpy as np
 import pennylane as qp
 
-from tests.oracle import Oracle, backpropagating, leaves, rows_of_derivatives
+from tests.support.oracle import Oracle, backpropagating, leaves, rows_of_derivatives
 
 # Single precision holds these exactly, so one oracle serves weights of either dtype.
 WEIGHTS = {"theta": np.array([0.375, -1.125]), "phi": np.array([0.8125, 0.21875]), "gain": np.array(0.6875)}

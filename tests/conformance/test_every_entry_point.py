@@ -10,7 +10,7 @@ import torch
 import pennylane_qntk as pq
 from tests.conformance import entry_points
 from tests.conformance.table import CASES, WEIGHTS, Case, batch, expected, reuploading
-from tests.oracle import assert_close, plain
+from tests.support.oracle import assert_close, plain
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 both_engines = pytest.mark.parametrize("engine", ["auto", "device"])

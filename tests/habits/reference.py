@@ -15,7 +15,7 @@ import numpy as np
 import pennylane as qp
 import torch
 
-from tests.oracle import plain
+from tests.support.oracle import plain
 
 _TURNED_AXES = {"RX": (1, 2), "RY": (2, 0), "RZ": (0, 1)}
 _LARGEST_ANGLE, _LARGEST_SLOPE = 300, 1000

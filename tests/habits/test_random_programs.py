@@ -10,7 +10,7 @@ from tests.habits.generator import first_with_a_reference
 from tests.habits.reference import NoReference, samples_of, through_the_qnode
 from tests.habits.scripts import Script, draw_arguments
 from tests.habits.verdicts import checked_reference, judge, quietly, tolerance_of
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 
 def script_of(body):

@@ -9,7 +9,7 @@ import numpy as np
 
 import pennylane_qntk as pq
 from tests.habits.reference import NoReference, fresh, qnode_outputs, reference, samples_of
-from tests.oracle import plain
+from tests.support.oracle import plain
 
 OUTCOMES = ("right", "refused", "crashed", "WRONG")  # from best to worst
 

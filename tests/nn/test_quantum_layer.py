@@ -14,7 +14,8 @@ from torch.func import functional_call, grad, jacfwd, jacrev, vmap
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from pennylane_qntk.nn.quantum_layer import QuantumLayer, quantum_forward
+from pennylane_qntk.models.layers.forward import quantum_forward
+from pennylane_qntk.nn.quantum_layer import QuantumLayer
 
 SHAPES = {"weights": (1, 2, 3), "scale": 1}
 

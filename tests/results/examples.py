@@ -7,7 +7,7 @@ import pennylane as qp
 import torch
 
 import pennylane_qntk as pq
-from tests.transforms.models import X_TEST, W, X, Y, gates, qnode, two_outputs
+from tests.support.models import X_TEST, W, X, Y, gates, qnode, two_outputs
 
 Pair = collections.namedtuple("Pair", ["first", "rest"])
 NEAR = np.array([qnode()(x, W) for x in X]) + Y / 100

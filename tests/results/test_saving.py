@@ -13,7 +13,7 @@ import torch
 import pennylane_qntk as pq
 from pennylane_qntk.results import archive
 from tests.results.examples import EXAMPLES, quartic
-from tests.transforms.models import W, X, Y, qnode, refused
+from tests.support.models import W, X, Y, qnode, refused
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

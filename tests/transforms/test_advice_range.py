@@ -5,10 +5,10 @@ import pennylane as qp
 import pytest
 
 import pennylane_qntk as pq
-from pennylane_qntk.theory.subsampling import representatives
-from pennylane_qntk.transforms import diagnosis
-from tests.oracle import assert_close
-from tests.transforms.models import W, X, Y, engines, gates, qnode, refused
+from pennylane_qntk.theory.dynamics.subsampling import representatives
+from pennylane_qntk.transforms import diagnose as diagnosis
+from tests.support.models import W, X, Y, engines, gates, qnode, refused
+from tests.support.oracle import assert_close
 
 UNITS = pytest.mark.parametrize("unit", [1e-30, 1.6e-19, 1e-13, 1e12])
 START = np.append(W, 0.4)

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import pennylane_qntk as pq
-from tests import cases
-from tests.cases import CASES, STATE_CASES, Case
-from tests.oracle import assert_close, oracle_of
-from tests.random_circuits import GATES, random_case
-from tests.transforms.models import X_TEST, W, X, engines, gates, one_output, qnode, refused
-from tests.transforms.test_meta_kernel import SECOND_ORDER, meta_kernel_of
+from tests.support import cases
+from tests.support.cases import CASES, STATE_CASES, Case
+from tests.support.models import X_TEST, W, X, engines, gates, one_output, qnode, refused
+from tests.support.oracle import assert_close, oracle_of
+from tests.support.random_circuits import GATES, random_case
+from tests.transforms.test_dqntk import SECOND_ORDER, meta_kernel_of
 
 SHOTS = 20_000
 

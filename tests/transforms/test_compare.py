@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 import pennylane_qntk as pq
 from benchmarks import advice as benchmark
-from tests.oracle import assert_close
-from tests.transforms.models import W, X, Y, one_output, qnode, refused
+from tests.support.models import W, X, Y, one_output, qnode, refused
+from tests.support.oracle import assert_close
 
 STARTS = [W, W + 0.5, W - 1]
 

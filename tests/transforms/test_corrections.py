@@ -9,8 +9,7 @@ import pytest
 from scipy.linalg import expm
 
 import pennylane_qntk as pq
-from tests.oracle import assert_close, central_difference, oracle_of
-from tests.transforms.models import (
+from tests.support.models import (
     ONE_OUTPUT,
     TWO_OUTPUTS,
     X_TEST,
@@ -22,6 +21,7 @@ from tests.transforms.models import (
     refused,
     two_outputs,
 )
+from tests.support.oracle import assert_close, central_difference, oracle_of
 from tests.transforms.test_forecast import PROBLEMS, RATE, Problem, forecast_of, orders, problem_named
 
 LABELS = np.stack([Y, -Y], axis=1)

@@ -9,10 +9,10 @@ import torch
 import pennylane_qntk as pq
 from benchmarks import advice as benchmark
 from pennylane_qntk.theory import CorrectedDynamics, FrozenDynamics
-from pennylane_qntk.theory.laziness import Departure, Probe
-from pennylane_qntk.transforms import diagnosis
-from tests.oracle import assert_close
-from tests.transforms.models import W, X, Y, engines, gates, qnode, refused
+from pennylane_qntk.theory.dynamics.laziness import Departure, Probe
+from pennylane_qntk.transforms import diagnose as diagnosis
+from tests.support.models import W, X, Y, engines, gates, qnode, refused
+from tests.support.oracle import assert_close
 
 
 def loss_hessian(circuit, data, weights, targets):

@@ -13,8 +13,7 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import pennylane_qntk as pq
-from tests.oracle import assert_close, oracle_of
-from tests.transforms.models import (
+from tests.support.models import (
     ONE_OUTPUT,
     TWO_OUTPUTS,
     X_TEST,
@@ -28,6 +27,7 @@ from tests.transforms.models import (
     refused,
     two_outputs,
 )
+from tests.support.oracle import assert_close, oracle_of
 
 RATE = 0.2
 

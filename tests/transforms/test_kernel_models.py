@@ -9,7 +9,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.svm import SVC
 
 import pennylane_qntk as pq
-from tests.oracle import assert_close, oracle_of
+from tests.support.oracle import assert_close, oracle_of
 
 RANDOM = np.random.default_rng(0)
 X, X2, W = RANDOM.uniform(-1, 1, (4, 2)), RANDOM.uniform(-1, 1, (3, 2)), RANDOM.uniform(0, 6, 3)

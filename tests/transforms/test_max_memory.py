@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pennylane_qntk as pq
-from tests.oracle import assert_close
+from tests.support.oracle import assert_close
 
 LIMIT = 4 << 20
 

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import pennylane_qntk as pq
-from tests.cases import CASES, case_fallbacks
-from tests.oracle import assert_close, oracle_of
-from tests.transforms.models import (
+from tests.support.cases import CASES, case_fallbacks
+from tests.support.models import (
     ONE_OUTPUT,
     X_TEST,
     W,
@@ -23,7 +22,8 @@ from tests.transforms.models import (
     refused,
     two_outputs,
 )
-from tests.transforms.test_meta_kernel import state_of_gates
+from tests.support.oracle import assert_close, oracle_of
+from tests.transforms.test_dqntk import state_of_gates
 
 RATE, STEPS = 0.2, 5
 pytestmark = pytest.mark.filterwarnings("error:Training:RuntimeWarning")

@@ -7,12 +7,21 @@ from typing import Any
 import numpy as np
 
 import pennylane_qntk.circuits.tracer.reductions  # noqa: F401 (it adds its rules to the table)
-from pennylane_qntk.arrays import Array
-from pennylane_qntk.circuits import functions as f
+from pennylane_qntk.circuits import scalar_functions as f
 from pennylane_qntk.circuits.graph import Graph
-from pennylane_qntk.circuits.rounding import agreement_at, rounding_of, significant_bits
-from pennylane_qntk.circuits.scalars import Real
-from pennylane_qntk.circuits.traced import (
+from pennylane_qntk.circuits.tracer.dtypes import (
+    as_dtype,
+    converted,
+    dtype_of,
+    lifted,
+    numbers_as,
+    promoted_dtype,
+    selected,
+    stopped,
+)
+from pennylane_qntk.circuits.tracer.rounding import agreement_at, rounding_of, significant_bits
+from pennylane_qntk.circuits.tracer.scalars import Real
+from pennylane_qntk.circuits.tracer.traced import (
     ANY_OTHER_FUNCTION,
     BOOL,
     NUMPY_RULES,
@@ -24,17 +33,8 @@ from pennylane_qntk.circuits.traced import (
     pinned,
     present_values,
 )
-from pennylane_qntk.circuits.tracer.dtypes import (
-    as_dtype,
-    converted,
-    dtype_of,
-    lifted,
-    numbers_as,
-    promoted_dtype,
-    selected,
-    stopped,
-)
 from pennylane_qntk.circuits.tracer.ufuncs import absolute
+from pennylane_qntk.support.arrays import Array
 
 # These move the entries of their first argument, and return a view of it whenever NumPy does.
 _REARRANGING = (

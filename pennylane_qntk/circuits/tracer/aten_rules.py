@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from scipy import special
 
-from pennylane_qntk.arrays import ArrayType
-from pennylane_qntk.circuits.traced import Traced, graph_in, nested, pinned
 from pennylane_qntk.circuits.tracer import activations
 from pennylane_qntk.circuits.tracer.array_functions import clipped, moved
 from pennylane_qntk.circuits.tracer.dtypes import converted
 from pennylane_qntk.circuits.tracer.reductions import vector_norm
+from pennylane_qntk.circuits.tracer.traced import Traced, graph_in, nested, pinned
+from pennylane_qntk.support.arrays import ArrayType
 
 Rules = dict[str, Callable[..., Any]]
 

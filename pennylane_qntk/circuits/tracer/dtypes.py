@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.arrays import Array, library_of, to_numpy
-from pennylane_qntk.circuits import functions as f
+from pennylane_qntk.circuits import scalar_functions as f
 from pennylane_qntk.circuits.errors import SampleDependent
 from pennylane_qntk.circuits.graph import CONTINUOUS, Graph
-from pennylane_qntk.circuits.rounding import DOUBLE_BITS, rounding_of, significant_bits
-from pennylane_qntk.circuits.scalars import Complex, Real, Typed
-from pennylane_qntk.circuits.traced import FLOAT, NUMPY_RULES, Traced, TracedArray, mapped, objects_of
+from pennylane_qntk.circuits.tracer.rounding import DOUBLE_BITS, rounding_of, significant_bits
+from pennylane_qntk.circuits.tracer.scalars import Complex, Real, Typed
+from pennylane_qntk.circuits.tracer.traced import FLOAT, NUMPY_RULES, Traced, TracedArray, mapped, objects_of
+from pennylane_qntk.support.arrays import Array, library_of, to_numpy
 
 _PYTHON_NUMBERS = (int, float, complex)
 

@@ -5,18 +5,17 @@ Each hook leaves all other arguments to the original, so code on other threads s
 
 import contextlib
 import random
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pennylane as qp
-from numpy._core import _methods
 
-from pennylane_qntk.circuits.traced import Traced, graph_in, mapped, objects_of
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, dtype_of, stopped
-from pennylane_qntk.fallbacks import is_library
+from pennylane_qntk.circuits.tracer.traced import Traced, graph_in, mapped, objects_of
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.fallbacks import is_library
 
 _tensor = qp.numpy.tensor
 _original_new, _original_ufunc = _tensor.__new__, _tensor.__array_ufunc__
@@ -24,7 +23,7 @@ _original_new, _original_ufunc = _tensor.__new__, _tensor.__array_ufunc__
 _detach_cell = qp.math.detach.__closure__[qp.math.detach.__code__.co_freevars.index("fn")]
 _original_detach = _detach_cell.cell_contents
 _original_interface = qp.math.get_interface
-_original_entropy = vars(random)["_urandom"]
+_original_entropy = vars(random)[compat.ENTROPY_SOURCE]
 
 
 class Hooks:
@@ -36,7 +35,7 @@ class Hooks:
     def entropy(self, size: int) -> bytes:
         """Return the system's random bytes. A ``RandomState`` asks for them even if it has a seed."""
         if threading.get_ident() == self._thread:
-            self.saw_entropy |= "RandomState" not in sys._getframe(2).f_code.co_names
+            self.saw_entropy |= "RandomState" not in compat.frame_of_caller(2).f_code.co_names
         return _original_entropy(size)
 
     def detach(self, tensor: Any, like: str | None = None) -> Any:
@@ -65,7 +64,7 @@ def _array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
 
 def _interface(*values: Any) -> Any:
     """A traced array reports NumPy, which is the wrong answer to the user if it stands in for another."""
-    is_asked_by_user = not is_library(sys._getframe(1).f_globals.get("__name__"))
+    is_asked_by_user = not is_library(compat.frame_of_caller(1).f_globals.get("__name__"))
     if is_asked_by_user and (graph := graph_in(values)) is not None and graph.imitated:
         graph.refuse("the circuit asks which library an array belongs to")
     return _original_interface(*values)
@@ -85,8 +84,8 @@ def hooked_into_libraries() -> Iterator[Hooks]:
         (_tensor, "__new__", staticmethod(_new)),
         (_tensor, "__array_ufunc__", _array_ufunc),
         (qp.math, "get_interface", _interface),
-        (random, "_urandom", hooks.entropy),
-        (_methods, "hasattr", _has_attribute),
+        (random, compat.ENTROPY_SOURCE, hooks.entropy),
+        (compat.numpy_reductions, "hasattr", _has_attribute),
     ]
     originals = [(owner, name, getattr(owner, name, hasattr)) for owner, name, _ in replacements]
     try:

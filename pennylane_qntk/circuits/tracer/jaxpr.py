@@ -11,15 +11,15 @@ import numpy as np
 from jax.extend.core import Literal
 from scipy import special
 
-from pennylane_qntk.arrays import ArrayType, to_numpy
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.functions import PARTIAL
 from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.parameters import take_apart
-from pennylane_qntk.circuits.traced import Traced, mapped, objects_of, pinned
+from pennylane_qntk.circuits.scalar_functions import PARTIAL
 from pennylane_qntk.circuits.tracer import activations
 from pennylane_qntk.circuits.tracer.array_functions import clipped, moved
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, stopped
+from pennylane_qntk.circuits.tracer.traced import Traced, mapped, objects_of, pinned
+from pennylane_qntk.support.arrays import ArrayType, to_numpy
 
 _LONGEST_LOOP = 100_000
 

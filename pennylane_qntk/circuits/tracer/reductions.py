@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pennylane_qntk.circuits import functions as f
+from pennylane_qntk.circuits import scalar_functions as f
 from pennylane_qntk.circuits.errors import SampleDependent
-from pennylane_qntk.circuits.scalars import Complex, Real
-from pennylane_qntk.circuits.traced import BOOL, FLOAT, INT, NUMPY_RULES, graph_in, mapped, objects_of
 from pennylane_qntk.circuits.tracer.dtypes import (
     as_dtype,
     converted,
@@ -24,6 +22,8 @@ from pennylane_qntk.circuits.tracer.dtypes import (
     rounded_to,
     selected,
 )
+from pennylane_qntk.circuits.tracer.scalars import Complex, Real
+from pennylane_qntk.circuits.tracer.traced import BOOL, FLOAT, INT, NUMPY_RULES, graph_in, mapped, objects_of
 from pennylane_qntk.circuits.tracer.ufuncs import less, maximum
 
 # Sorting without branches compares every pair of entries.

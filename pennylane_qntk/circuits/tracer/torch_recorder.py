@@ -6,7 +6,6 @@ its strides select from the mirror, and an update in place writes to the mirror.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,14 +14,14 @@ import pennylane as qp
 import torch
 from numpy.lib.stride_tricks import as_strided
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from pennylane_qntk.arrays import Array, to_numpy
 from pennylane_qntk.circuits.errors import Untraceable
 from pennylane_qntk.circuits.graph import LIVE, Graph
-from pennylane_qntk.circuits.rounding import significant_bits
-from pennylane_qntk.circuits.scalars import Complex
-from pennylane_qntk.circuits.traced import (
+from pennylane_qntk.circuits.tracer import aten_rules
+from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, narrowed, numbers_as, stopped
+from pennylane_qntk.circuits.tracer.rounding import significant_bits
+from pennylane_qntk.circuits.tracer.scalars import Complex
+from pennylane_qntk.circuits.tracer.traced import (
     Traced,
     graph_in,
     mapped,
@@ -31,8 +30,8 @@ from pennylane_qntk.circuits.traced import (
     present_values,
     torch_recorder,
 )
-from pennylane_qntk.circuits.tracer import aten_rules
-from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, narrowed, numbers_as, stopped
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import Array, to_numpy
 
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _INSPECTIONS = ("__get__", "dim", "size", "untyped_storage", "stride", "storage_offset")
@@ -244,7 +243,7 @@ class TorchRecorder:
             )
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(compat.TorchDispatchMode):
     def __init__(self, recorder: TorchRecorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -268,7 +267,7 @@ class _Exits(TorchFunctionMode):
         if name in _INSPECTIONS:
             return function(*args, **(kwargs or {}))
         if (name == "unbind" or (name == "__getitem__" and _is_basic(args[1]))) and not _is_custom(args[0]):
-            with torch._C._DisableTorchDispatch():  # the commonest views, which need no record
+            with compat.without_torch_dispatch():  # the commonest views, which need no record
                 return function(*args, **(kwargs or {}))
         return self._recorder.exit(function, args, kwargs or {})
 
@@ -303,7 +302,7 @@ def _unpaired(numbers: Array) -> Array:
 
 def _is_running(function: Any) -> bool:
     """Whether `function` is among the callers."""
-    frame: Any = sys._getframe()
+    frame: Any = compat.frame_of_caller()
     while frame is not None and frame.f_code is not function.__code__:
         frame = frame.f_back
     return frame is not None

@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pennylane_qntk.circuits import functions as f
+from pennylane_qntk.circuits import scalar_functions as f
 from pennylane_qntk.circuits.graph import INEXACT
-from pennylane_qntk.circuits.rounding import rounding_of
-from pennylane_qntk.circuits.scalars import Complex, Real, Scalar
-from pennylane_qntk.circuits.traced import NUMPY_RULES, graph_in, mapped
 from pennylane_qntk.circuits.tracer.dtypes import (
     as_dtype,
     dtype_of,
@@ -25,6 +22,9 @@ from pennylane_qntk.circuits.tracer.dtypes import (
     stopped,
     truncated,
 )
+from pennylane_qntk.circuits.tracer.rounding import rounding_of
+from pennylane_qntk.circuits.tracer.scalars import Complex, Real, Scalar
+from pennylane_qntk.circuits.tracer.traced import NUMPY_RULES, graph_in, mapped
 
 Rules = dict[Any, Callable[..., Any]]
 

@@ -1,1 +1,1 @@
-"""Circuits on Qiskit: Aer simulators and Runtime backends. Importing a module here loads Qiskit."""
+"""Circuits on Qiskit: Aer simulators and Runtime backends. Every module here but `offers` loads Qiskit."""

@@ -14,16 +14,17 @@ from qiskit.quantum_info import Operator
 from qiskit_aer import AerSimulator
 from qiskit_aer.library import SaveProbabilities
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.parameters import trains
 from pennylane_qntk.circuits.sample import Target
-from pennylane_qntk.engines.device.shift_rules import runs_as_written
-from pennylane_qntk.engines.qiskit import density
+from pennylane_qntk.engines.qiskit import noisy_gates
 from pennylane_qntk.engines.qiskit.conversion import Transpiled, Transpiler, counts_of, measured_qubits
 from pennylane_qntk.engines.qiskit.noise import Noise, Step, active_qubits, steps_of
-from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler, draw
-from pennylane_qntk.engines.session import Session
+from pennylane_qntk.engines.run import RunContext
+from pennylane_qntk.engines.shifts.rules import runs_as_written
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, Prepared, Sampler, draw
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import Array
 
 # The methods that approximate nothing, so that any exact simulator may stand in for them.
 _EXACT_METHODS = ("automatic", "density_matrix", "statevector")
@@ -69,7 +70,7 @@ def plugin_setup(device: Any, folds: bool, same_qubits: bool) -> AerSetup | None
     """Read a ``qiskit.aer`` device. Return None if its backend is not a simulator of shots or states."""
     if not isinstance(device.backend, AerSimulator):
         return None
-    defaults = AerSimulator._default_options()
+    defaults = compat.aer_default_options()
     options = {key: value for key, value in device.backend.options.items() if value != defaults.get(key)}
     options |= {key: value for key, value in device.run_args.items() if key in defaults}
     if options.get("method") in ("unitary", "superop"):
@@ -88,7 +89,7 @@ def plugin_setup(device: Any, folds: bool, same_qubits: bool) -> AerSetup | None
 
 class _LocalSampler(Sampler):
     def __init__(self, setup: AerSetup) -> None:
-        self._setup = setup
+        self._setup, self.device_stream = setup, setup.random
 
     def prepare(self, experiment: Experiment) -> Prepared:
         return self._prepare(self._setup.transpiler.experiment(experiment), experiment.shots)
@@ -98,13 +99,9 @@ class _LocalSampler(Sampler):
     ) -> Prepared:
         return self._prepare(self._setup.transpiler.calibration(qubits, ones), shots)
 
-    def run(self, work: Sequence[tuple[Prepared, Array]], session: Session) -> list[Counts]:
-        random, memory = self.stream(session), session.options.memory_limit()
+    def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
+        random, memory = context.stream(self.device_stream), context.options.memory_limit()
         return [prepared.payload(points, random, memory) for prepared, points in work]
-
-    def stream(self, session: Session) -> np.random.Generator:
-        own = self._setup.random
-        return own if session.options.seed is None and own is not None else session.random
 
     def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
         return 0
@@ -131,7 +128,7 @@ class CompiledAerSampler(_LocalSampler):
         noise = self._setup.noise
         if self._setup.method not in _EXACT_METHODS:
             raise Unsupported(f"the device uses Aer's method {self._setup.method!r}")
-        simulator = density.simulator(transpiled, steps, noise)
+        simulator = noisy_gates.simulator(transpiled, steps, noise)
 
         def run(points: Array, random: np.random.Generator, memory: int) -> Counts:
             probabilities = simulator(points[:, transpiled.columns], memory)

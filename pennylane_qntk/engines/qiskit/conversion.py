@@ -15,14 +15,14 @@ from qiskit.circuit import Parameter, ParameterExpression
 from qiskit.transpiler import Layout, Target, TranspilerError
 from qiskit.transpiler.passes import LayoutTransformation
 
-from pennylane_qntk.arrays import Array
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
 from pennylane_qntk.circuits.gates import pauli_rotation
 from pennylane_qntk.circuits.source import alone_in_pennylane
-from pennylane_qntk.engines.sampling.sampler import Counts, Experiment
-from pennylane_qntk.fallbacks import fall_back
-from pennylane_qntk.forks import fork_safe_lock
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.fallbacks import fall_back
+from pennylane_qntk.support.forks import fork_safe_lock
 
 REGISTER = "c"
 _ARRAY_GATES = ("StatePrep", "QubitUnitary")

@@ -15,17 +15,18 @@ from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel
 from qiskit_aer.noise.device import basic_device_readout_errors
 
-from pennylane_qntk.arrays import Array, one_of, whole_number
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.readout import assemble, split
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.qiskit.aer import AerSampler, AerSetup, CompiledAerSampler
 from pennylane_qntk.engines.qiskit.conversion import QISKIT_OPERATION_MAP, Transpiler, decomposition
 from pennylane_qntk.engines.qiskit.noise import Noise
-from pennylane_qntk.engines.sampling.bases import measurement_bases
-from pennylane_qntk.engines.sampling.estimates import add_outcomes
-from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, to_indices
-from pennylane_qntk.fallbacks import fall_back
+from pennylane_qntk.engines.shifts.bases import measurement_bases
+from pennylane_qntk.engines.shifts.from_counts import add_outcomes
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, to_indices
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.fallbacks import fall_back
 
 
 @simulator_tracking

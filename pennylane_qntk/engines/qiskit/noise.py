@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from qiskit.circuit import Gate, ParameterExpression
 from qiskit_aer.noise import NoiseModel
 
-from pennylane_qntk.arrays import Array
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import Array
 
 
 class Step(NamedTuple):
@@ -46,30 +47,32 @@ class Noise:
 
     def __init__(self, model: Any) -> None:
         self._model = NoiseModel() if model is None else model
+        self._gates = getattr(self._model, compat.LOCAL_GATE_ERRORS)
+        self._readouts = getattr(self._model, compat.LOCAL_READOUT_ERRORS)
 
     def error(self, label: str, qubits: tuple[int, ...]) -> Any:
         """The error for these qubits in this order, else the all-qubit one, else None.
 
         It follows its gate, but precedes a measurement.
         """
-        local = self._model._local_quantum_errors.get(label, {})
-        return local[qubits] if qubits in local else self._model._default_quantum_errors.get(label)
+        local = self._gates.get(label, {})
+        return local[qubits] if qubits in local else compat.default_gate_errors(self._model).get(label)
 
     def key(self) -> Hashable:
         """Describe the whole model. Aer gives each error that it makes or combines an id of its own."""
         model = self._model
-        gates = [*model._local_quantum_errors.items(), (None, model._default_quantum_errors)]
-        readouts = {**model._local_readout_errors, None: model._default_readout_error}
+        gates = [*self._gates.items(), (None, compat.default_gate_errors(model))]
+        readouts = {**self._readouts, None: compat.default_readout_error(model)}
         return (
             tuple((name, *errors, *(error.id for error in errors.values())) for name, errors in gates),
             tuple((at, error.probabilities.tobytes()) for at, error in readouts.items() if error is not None),
             tuple(model.basis_gates),
-            len(model._custom_noise_passes),
+            len(compat.custom_noise_passes(model)),
         )
 
     def adds_instructions(self, steps: Sequence[Step]) -> bool:
         """Whether Aer runs the model's custom passes, which it does only for circuits with delays."""
-        return bool(self._model._custom_noise_passes) and any(
+        return bool(compat.custom_noise_passes(self._model)) and any(
             step.operation.name == "delay" for step in steps
         )
 
@@ -83,7 +86,7 @@ class Noise:
     def read_out(self, probabilities: Array, qubits: Sequence[int]) -> Array:
         """Return rows of probabilities of `qubits` (the first most significant) as they are recorded."""
         for position, qubit in enumerate(qubits):
-            error = self._model._local_readout_errors.get((qubit,), self._model._default_readout_error)
+            error = self._readouts.get((qubit,), compat.default_readout_error(self._model))
             if error is not None:
                 split = probabilities.reshape(len(probabilities) << position, 2, -1)
                 probabilities = (error.probabilities.T @ split).reshape(probabilities.shape)
@@ -96,13 +99,13 @@ class Noise:
             return {own: error for own, error in errors.items() if all(qubit in qubits for qubit in own)}
 
         model = copy.copy(self._model)
-        model._local_quantum_errors = {name: kept(own) for name, own in model._local_quantum_errors.items()}
-        model._local_readout_errors = kept(model._local_readout_errors)
+        setattr(model, compat.LOCAL_GATE_ERRORS, {name: kept(errors) for name, errors in self._gates.items()})
+        setattr(model, compat.LOCAL_READOUT_ERRORS, kept(self._readouts))
         return model
 
     def warn_of_gaps(self, steps: Sequence[Step]) -> None:
         """Warn of noise that the model seems to describe, but that Aer does not apply."""
-        local = self._model._local_quantum_errors
+        local = self._gates
         pairs = {
             step.qubits
             for step in steps
@@ -115,7 +118,7 @@ class Noise:
                 stacklevel=2,
             )
         measured = {step.qubits[0] for step in steps if step.operation.name == "measure"}
-        joint = [own for own in self._model._local_readout_errors if len(own) > 1 and measured & set(own)]
+        joint = [own for own in self._readouts if len(own) > 1 and measured & set(own)]
         if joint:
             warnings.warn(
                 f"The joint readout errors on qubits {joint} have no effect, because Aer measures one qubit "

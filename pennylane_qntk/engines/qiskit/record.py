@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 import platformdirs
 
-from pennylane_qntk.files import replacing
+from pennylane_qntk.support.files import replacing
 
 FORMAT, VERSION = "pennylane-qntk record", 1
 

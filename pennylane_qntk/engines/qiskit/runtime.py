@@ -15,17 +15,19 @@ from qiskit import qpy
 from qiskit_ibm_runtime import SamplerOptions, SamplerV2
 from scipy.sparse import csr_array
 
-from pennylane_qntk.arrays import Array, whole_number
 from pennylane_qntk.circuits.errors import Refused
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.engines.qiskit.conversion import REGISTER, Transpiled, Transpiler, counts_of
-from pennylane_qntk.engines.qiskit.identity import describe, describe_backend, describe_call
+from pennylane_qntk.engines.qiskit.descriptions import describe, describe_backend, describe_call
 from pennylane_qntk.engines.qiskit.jobs import Jobs, Order, Tallies
 from pennylane_qntk.engines.qiskit.noise import steps_of
 from pennylane_qntk.engines.qiskit.packing import Demand, Limits, Piece, pack
 from pennylane_qntk.engines.qiskit.record import Record, digest
-from pennylane_qntk.engines.sampling.sampler import Counts, Experiment, Prepared, Sampler
-from pennylane_qntk.engines.session import Ledger, Session
+from pennylane_qntk.engines.run import Run, RunContext, current_run
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, Prepared, Sampler
+from pennylane_qntk.support import compat
+from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.checks import whole_number
 
 JOB_EXECUTIONS = 10_000_000
 
@@ -68,17 +70,17 @@ _Batch = list[list[_Block]]
 class RuntimeSampler(Sampler):
     is_remote = True
 
-    def __init__(self, source: Source, session: Session) -> None:
+    def __init__(self, source: Source, context: RunContext) -> None:
         device = source.device
-        self._device, self._checkpoint = device, session.options.checkpoint
+        self._device, self._checkpoint = device, context.options.checkpoint
         self._transpiler = Transpiler(
-            device.compile_backend, device.wires, device._transpile_args, source.folds
+            device.compile_backend, device.wires, compat.transpile_arguments(device), source.folds
         )
-        self._options = _sampler_options(device._kwargs)
+        self._options = _sampler_options(compat.runtime_keywords(device))
         backend = device.backend
         self._service = getattr(backend, "service", None)
         self._is_local = self._service is None
-        own_limit = session.options.max_job_executions
+        own_limit = context.options.max_job_executions
         self._limits = Limits(
             JOB_EXECUTIONS if own_limit is None else whole_number(own_limit, "max_job_executions"),
             _stated_limit(backend, "max_circuits", "max_experiments"),
@@ -110,15 +112,15 @@ class RuntimeSampler(Sampler):
     def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
         return len(self._pack(work, self._limits))
 
-    def run(self, work: Sequence[tuple[Prepared, Array]], session: Session) -> list[Counts]:
+    def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
         # A session may be opened after the transform is made, and it brings its own backend.
         mode = self._device.session or self._device.backend
         backend = SamplerV2(mode=mode).backend()
-        ledger = session.ledger
-        batch, history = self._batch(work, [ledger.history, self._setting(session, backend)])
-        record = self._record(ledger, digest([history, 0]))
+        run = current_run()
+        batch, history = self._batch(work, [run.history, self._setting(context, backend)])
+        record = self._record(run, digest([history, 0]))
         # Recorded jobs draw their seeds too, so that a resumed run equals an unbroken one.
-        seeds = self.stream(session).integers(1, 2**53, len(batch)).tolist()
+        seeds = context.stream(self.device_stream).integers(1, 2**53, len(batch)).tolist()
         orders = [
             Order(
                 digest([history, position]),
@@ -130,7 +132,7 @@ class RuntimeSampler(Sampler):
         for prepared, _ in work:
             _record_circuit(record, prepared.payload)
         tallies = iter(Jobs(record, backend.name, self._service).complete(orders))
-        ledger.history = history
+        run.history = history
         return [_counts([next(tallies) for _ in points], prepared) for prepared, points in work]
 
     def _batch(self, work: Sequence[tuple[Prepared, Array]], before: list[Any]) -> tuple[_Batch, str]:
@@ -150,18 +152,18 @@ class RuntimeSampler(Sampler):
                 return batch, history
         return packed(self._limits)
 
-    def _record(self, ledger: Ledger, first_key: str) -> Record:
+    def _record(self, run: Run, first_key: str) -> Record:
         """Return the run's own record, which its first batch claims."""
         record = Record(self._checkpoint)
-        if record.folder not in ledger.records:
-            record.claim(first_key, digest([describe_call(ledger.call), ledger.planned]))
-            ledger.records[record.folder] = record
-            ledger.on_success.append(record.retire)
-        return ledger.records[record.folder]
+        if record.folder not in run.records:
+            record.claim(first_key, digest([describe_call(run.call), run.planned]))
+            run.records[record.folder] = record
+            run.on_success.append(record.retire)
+        return run.records[record.folder]
 
-    def _setting(self, session: Session, backend: Any) -> Any:
+    def _setting(self, context: RunContext, backend: Any) -> Any:
         options = {name: getattr(self._options, name) for name in _PHYSICAL_OPTIONS}
-        return describe_backend(backend, self._is_local), describe([options, session.options.seed])
+        return describe_backend(backend, self._is_local), describe([options, context.options.seed])
 
     def _prepared(self, transpiled: Transpiled, shots: int | None, key: str | None) -> Prepared:
         total: int = shots or self._options.default_shots
@@ -174,12 +176,11 @@ class RuntimeSampler(Sampler):
     def _pack(work: Sequence[tuple[Prepared, int]], limits: Limits) -> list[list[Piece]]:
         return pack([Demand(count, p.payload.repeats, p.payload.shots) for p, count in work], limits)
 
-    def stream(self, session: Session) -> np.random.Generator:
+    @property
+    def device_stream(self) -> np.random.Generator | None:  # type: ignore[override]
         seeds = self._options.simulator.seed_simulator, self._device.backend.options.get("seed_simulator")
         seed = next((seed for seed in seeds if isinstance(seed, int | np.integer)), None)
-        if session.options.seed is not None or seed is None:
-            return session.random
-        return _device_streams.setdefault(self._device, np.random.default_rng(seed))
+        return None if seed is None else _device_streams.setdefault(self._device, np.random.default_rng(seed))
 
     def _submit(self, mode: Any, blocks: Sequence[_Block], seed: int) -> Any:
         options = copy.deepcopy(self._options)
@@ -190,7 +191,7 @@ class RuntimeSampler(Sampler):
     def _circuit_key(self, experiment: Experiment) -> str:
         """Name a circuit as it was written: its transpiled form changes with the backend's calibration."""
         device = self._device
-        setting = [device.backend.name, device.compile_backend.name, device._transpile_args]
+        setting = [device.backend.name, device.compile_backend.name, compat.transpile_arguments(device)]
         return digest(describe([setting, self._transpiler.as_written(experiment)]))
 
     def _recorded_circuit(self, key: str) -> Transpiled | None:

@@ -1,1 +1,0 @@
-"""A batched state-vector simulator with adjoint derivatives, in Numba."""

@@ -1,1 +1,0 @@
-"""Derivatives from the user's own device, by parameter shifts."""

@@ -1,1 +1,0 @@
-"""Outcomes from shots: measurement bases, counts, readout mitigation and shot noise, for any sampler."""

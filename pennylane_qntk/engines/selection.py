@@ -1,0 +1,68 @@
+"""Chooses the engine: the first candidate that suits the device and takes the circuit."""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
+
+from pennylane_qntk.circuits.errors import Refused, Unsupported
+from pennylane_qntk.circuits.source import Source
+from pennylane_qntk.engines.engine import Candidate, Offer
+from pennylane_qntk.engines.qiskit.offers import offer_aer, offer_aer_on_simulator, offer_runtime
+from pennylane_qntk.engines.run import RunContext
+from pennylane_qntk.engines.shifts.offers import offer_device, offer_simulated_shots
+from pennylane_qntk.engines.simulator.offers import offer_simulator
+
+Result = TypeVar("Result")
+
+
+def refuse(source: Source, context: RunContext, reason: str) -> NoReturn:
+    """The last offer, for a circuit that every engine has turned down."""
+    raise Refused(f"The circuit cannot be differentiated: {reason}.")
+
+
+# Best first.
+OFFERS: list[Offer] = [
+    offer_runtime,
+    offer_aer_on_simulator,
+    offer_aer,
+    offer_simulated_shots,
+    offer_simulator,
+    offer_device,
+    refuse,
+]
+
+
+class Selection:
+    """Goes down a list of `offers` for one circuit, by default `OFFERS`.
+
+    Attributes:
+        candidate: The best that has not turned the circuit down.
+    """
+
+    def __init__(self, source: Source, context: RunContext, offers: Sequence[Offer] = OFFERS) -> None:
+        self._source, self._context, self._offers = source, context, offers
+        self._advance(0, "")
+
+    def attempt(
+        self, action: Callable[[Candidate], Result], on_change: Callable[[str], None] | None = None
+    ) -> Result:
+        """Return `action` of the first candidate for which it does not raise `Unsupported`.
+
+        `on_change` gets the reason for each step down the list. At the end of the list the error stands.
+        """
+        while True:
+            position = self._position
+            try:
+                return action(self.candidate)
+            except Unsupported as error:
+                self._advance(position + 1, str(error))
+                if on_change is not None:
+                    on_change(str(error))
+
+    def _advance(self, start: int, reason: str) -> None:
+        for position, offer in enumerate(self._offers[start:], start):
+            answer = offer(self._source, self._context, reason)
+            if isinstance(answer, Candidate):
+                self.candidate, self._position = answer, position
+                return
+            reason = answer
+        raise Unsupported(reason)

@@ -1,0 +1,1 @@
+"""Derivatives by parameter shifts, from a device or any other source of exact outcomes or of shots."""

@@ -1,0 +1,1 @@
+"""QNodes and torch modules as one kind of object, a `Model`, which gives outputs and derivatives."""

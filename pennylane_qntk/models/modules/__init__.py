@@ -1,0 +1,1 @@
+"""A torch module as a model. Importing a module here loads torch."""

@@ -1,0 +1,1 @@
+"""How gradient descent proceeds, given a kernel and its first corrections."""

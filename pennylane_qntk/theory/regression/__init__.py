@@ -1,0 +1,1 @@
+"""Ridge regression with a kernel that is measured under noise and finite shots (Beigi)."""

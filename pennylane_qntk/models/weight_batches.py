@@ -14,6 +14,7 @@ from pennylane_qntk.support.progress import Progress
 
 # Larger chunks fall out of the cache.
 _CHUNK_BYTES = 1 << 24
+_MANY_SAMPLES, _MANY_NUMBERS = 16, 1 << 15
 
 
 class WeightBatches:
@@ -85,11 +86,17 @@ class WeightBatches:
     def _run(self, measure: Callable[..., Any], weights: Array, *extras: Array) -> list[Array]:
         """Return the results of `measure`, which go by sample. `extras` start with the axes ``(S, N)``."""
         data = self._data
-        tiled = data._replace(rows=np.tile(data.rows, (len(weights), 1)))
-        # The loop below meets the same fault, and names the sample by its row in the user's data.
-        with contextlib.suppress(NotFiniteError):
-            flat = [extra.reshape(-1, *extra.shape[2:]) for extra in extras]
-            parts = measure(tiled, weights.repeat(data.samples, axis=0), *flat)
-            return [part.reshape(len(weights), -1, *part.shape[1:]) for part in parts]
+        # Where one vector makes a large batch by itself, copying it for each sample would only cost time.
+        if not (
+            self._model.is_exact
+            and data.samples >= _MANY_SAMPLES
+            and data.samples * weights.shape[1] >= _MANY_NUMBERS
+        ):
+            # The loop below meets the same fault, and names the sample by its row in the user's data.
+            with contextlib.suppress(NotFiniteError):
+                tiled = data._replace(rows=np.tile(data.rows, (len(weights), 1)))
+                flat = [extra.reshape(-1, *extra.shape[2:]) for extra in extras]
+                parts = measure(tiled, weights.repeat(data.samples, axis=0), *flat)
+                return [part.reshape(len(weights), -1, *part.shape[1:]) for part in parts]
         each = [measure(data, *point) for point in zip(weights, *extras, strict=True)]
         return [np.stack(parts) for parts in zip(*each, strict=True)]

@@ -9,7 +9,7 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.kernels.fidelity import fidelity_kernel
 from pennylane_qntk.models.model import NotFiniteError
 from pennylane_qntk.plugin.noisy_device import noisy_device
-from pennylane_qntk.results.comparison import Comparison
+from pennylane_qntk.results.comparison import Candidate, Comparison
 from pennylane_qntk.results.ensemble import Ensemble
 from pennylane_qntk.results.ensemble_forecast import EnsembleForecast
 from pennylane_qntk.results.expansion import Expansion
@@ -36,6 +36,7 @@ from pennylane_qntk.transforms.train import train
 from pennylane_qntk.transforms.width_scan import width_scan
 
 __all__ = [
+    "Candidate",
     "Comparison",
     "Ensemble",
     "EnsembleForecast",

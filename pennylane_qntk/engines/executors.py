@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.circuits.source import Source, alone_in_pennylane
+from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.engine import Candidate, Engine, counting_from
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.run import Run, RunContext, next_job_stream
@@ -31,15 +31,10 @@ _QISKIT_DEVICE_MODULES = ("pennylane_qiskit.", "pennylane_qntk.engines.qiskit.")
 
 
 def run_on_executor(
-    engine: Engine,
-    task: Task,
-    candidate: Candidate,
-    source: Source,
-    context: RunContext,
-    max_memory: int,
-    progress: Progress,
+    engine: Engine, task: Task, selection: Selection, max_memory: int, progress: Progress
 ) -> None:
-    """Do as `Engine.evaluate` does, on the executor of the context's options."""
+    """Do as `Engine.evaluate` does, on the executor of the options."""
+    candidate, source, context = selection.candidate, selection.source, selection.context
     if engine.is_remote:
         raise ValueError(
             "executor= spreads local simulations. A remote backend batches its own jobs: leave it out."
@@ -64,9 +59,8 @@ def run_on_executor(
     try:
         for samples in slices(len(task.data), engine.batch_size(task, max_memory)):
             part, seed = task.part(slice(None), samples), None
-            if (
-                not engine.is_exact
-            ):  # copies of a device would all repeat its stream, so each chunk gets its own
+            # Copies of a device would all repeat its stream, so each chunk gets one of its own.
+            if not engine.is_exact:
                 seed = copy.deepcopy(root := context.root_stream(compat.device_stream(source.device)))
                 next_job_stream(root)
             shapes = [None if result is None else result.shape for result in part.results]

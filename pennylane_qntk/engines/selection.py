@@ -39,7 +39,7 @@ class Selection:
     """
 
     def __init__(self, source: Source, context: RunContext, offers: Sequence[Offer] = OFFERS) -> None:
-        self._source, self._context, self._offers = source, context, offers
+        self.source, self.context, self._offers = source, context, offers
         self._advance(0, "")
 
     def attempt(
@@ -60,7 +60,7 @@ class Selection:
 
     def _advance(self, start: int, reason: str) -> None:
         for position, offer in enumerate(self._offers[start:], start):
-            answer = offer(self._source, self._context, reason)
+            answer = offer(self.source, self.context, reason)
             if isinstance(answer, Candidate):
                 self.candidate, self._position = answer, position
                 return

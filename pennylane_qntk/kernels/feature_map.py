@@ -5,11 +5,10 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pennylane as qp
 
-from pennylane_qntk.circuits import autodiff
 from pennylane_qntk.circuits.errors import Refused
+from pennylane_qntk.circuits.plain import first_accepted
 from pennylane_qntk.circuits.source import (
     alone_in_pennylane,
     qnode_source,
@@ -21,7 +20,6 @@ from pennylane_qntk.inputs.data import Data, read_data
 from pennylane_qntk.kernels.gradients import tracked_tensors
 from pennylane_qntk.models.circuit import CircuitModel
 from pennylane_qntk.models.readings import Readings
-from pennylane_qntk.support.arrays import library_of
 
 _MIXING = (qp.operation.Channel, qp.ops.MidMeasure, qp.QubitDensityMatrix)
 
@@ -99,19 +97,11 @@ class FeatureMap:
         return tape
 
     def concrete_tape(self, data: Data, index: int) -> Any:
-        library = self.call.library
-
-        def native(value: Any) -> Any:
-            if library_of(value) == "torch":
-                return value.detach().clone() if hasattr(value, "detach") else value
-            if not isinstance(value, np.ndarray | np.generic):
-                return value
-            copy = np.array(value)[()]
-            return copy if library == "numpy" else autodiff.native(copy, library)
-
+        """Return the tape of one real sample."""
+        source = self.source._replace(build=lambda *args, **kwargs: (self.tape(args, kwargs), True))
         with alone_in_pennylane():
             try:
-                return self.tape(*self.call.placed(native(data.sample(data.rows[index])), native))
+                return first_accepted(source, self.call, data, data.rows[index], self.call.weights)[1][0]
             except Exception as error:
                 error.add_note(
                     f"This arose on {data.name}[{index}]. {data.name} has shape "

@@ -12,6 +12,7 @@ import pennylane as qp
 from pennylane_qntk.engines.options import Options, SeedlessKeywords, takes_options
 from pennylane_qntk.engines.run import Run, RunContext, current_run
 from pennylane_qntk.engines.selection import Selection
+from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.inputs.binding import Binder
 from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.kernels.feature_map import FeatureMap, FeatureMapCache, Register
@@ -66,15 +67,11 @@ class FidelityKernel:
         shape = counts[0], counts[-1]
         if (states := self._states(feature_map)) is None:
             dimension, pairs = feature_map.register().dimension, self._pairs(feature_map)
+            workloads, shots = pairs.workloads(), pairs.shots_per_entry()
             with Run():
-                return Plan.of(
-                    pairs.workloads(),
-                    shape,
-                    pairs.memory,
-                    dimension=dimension,
-                    shots_per_entry=pairs.shots_per_entry(),
-                )
-        plan, shots = Plan.of(states.read(), shape, 0), self._shots_for(states.register)
+                cost = sum((workload.cost() for workload in workloads), Cost())
+            return Plan.of(workloads, cost, shape, pairs.memory, dimension=dimension, shots_per_entry=shots)
+        plan, shots = Plan.of(states.read(), Cost(), shape, 0), self._shots_for(states.register)
         entries = counts[0] * (counts[0] + 1) // 2 if len(counts) == 1 else counts[0] * counts[1]
         return dataclasses.replace(
             plan,

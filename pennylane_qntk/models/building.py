@@ -1,4 +1,4 @@
-"""The one function that turns what a user passes as a model into a `Model`."""
+"""Turns what a user passes as a model into a `Model`. No other module asks which kind it is."""
 
 import inspect
 import sys
@@ -8,8 +8,10 @@ from typing import Any, Protocol
 import pennylane as qp
 
 from pennylane_qntk.engines.options import Options
+from pennylane_qntk.inputs.binding import Binder, Reference
 from pennylane_qntk.models.model import Model
 from pennylane_qntk.models.qnodes import QNodeBuilder
+from pennylane_qntk.support.arrays import Array, to_numpy
 
 
 class Builder(Protocol):
@@ -34,3 +36,26 @@ def builder_for(subject: Any, options: Options) -> Builder:
         "@qp.qnode(device). For a function around a QNode, move its steps into the measurement, as "
         "in qp.expval(scale * qp.Z(0) + bias * qp.I(0)), or make it a torch module."
     )
+
+
+def held_arrays(subject: Any, trained: bool) -> dict[str, Array]:
+    """Return copies of the arrays that a module holds, those that train or the others. A QNode holds none."""
+    if isinstance(subject, qp.QNode):
+        return {}
+    arrays = [(name, value) for name, value in subject.named_parameters() if value.requires_grad == trained]
+    return {
+        name: to_numpy(value, name).copy()
+        for name, value in [*arrays, *(() if trained else subject.named_buffers())]
+    }
+
+
+def data_place(subject: Any, inputs: Reference | None) -> tuple[int, str]:
+    """Return the position and the name of the argument that takes the data."""
+    if not isinstance(subject, qp.QNode):
+        return 0, ""
+    binder = Binder(subject.func, inputs, needs_data=True)
+    parameters, name = binder.signature.parameters, binder.data_name()
+    if name is None:
+        raise ValueError("A kernel needs data, but the circuit takes no arguments. Give it one for the data.")
+    is_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+    return sys.maxsize if is_keyword else list(parameters).index(name), name

@@ -191,26 +191,17 @@ class CircuitModel(Model):
         values = np.moveaxis(np.empty((*shape, count)), -1, 0) if is_across else np.empty((count, *shape))
         slopes = np.empty((count, samples, passes, variables))
         rows = np.ascontiguousarray(weights if weights.ndim == 2 else weights[None])
-        task = Task(
-            data.rows,
-            rows,
-            directions,
-            cotangents,
-            values if outputs else None,
-            slopes if gradients else None,
-            copies,
-        )
+        results = values if outputs else None, slopes if gradients else None
+        task = Task(data.rows, rows, directions, cotangents, *results, copies)
         if count:
             with self.run.unless_one_is_open(), Progress(count * samples, self.progress) as progress:
-                self.readings.attempt(
-                    lambda _: self._fill(task, data, size - beside, self.max_memory - size, progress), samples
-                )
+                self.readings.attempt(lambda _: self._fill(task, data, size, progress), samples)
         return values, slopes
 
-    def _fill(self, task: Task, data: Data, size: int, free_bytes: int, progress: Progress) -> None:
+    def _fill(self, task: Task, data: Data, size: int, progress: Progress) -> None:
         """Send each group of samples to the engine that has its program. The results take `size` bytes."""
         readings, order = self.readings, (task.gradients is not None) + (task.directions is not None)
-        most = self.max_memory // 4 * len(data.rows) // max(size, 1)
+        free_bytes, most = self.max_memory - size, self.max_memory // 4 * len(data.rows) // max(size, 1)
         for engine, chosen in readings.groups(self.call, data, task.weights, order, most):
             if task.directions is not None:
                 self.require_one_draw("second derivatives or products with the kernel")
@@ -219,15 +210,13 @@ class CircuitModel(Model):
                 if readings.context.options.executor is None:
                     engine.evaluate(part, free_bytes, progress)
                 else:
-                    candidate = readings.selection.candidate
-                    run_on_executor(
-                        engine, part, candidate, readings.source, readings.context, free_bytes, progress
-                    )
+                    run_on_executor(engine, part, readings.selection, free_bytes, progress)
             except NotFinite as error:
                 raise _not_finite(data, int(np.arange(data.samples)[chosen][error.args[0]])) from None
             except Unsupported as error:
                 if engine.is_remote:  # the next engine would pay for the earlier groups again
                     raise ValueError(f"The circuit cannot be differentiated: {error}.") from error
+                readings.forget_engines()
                 raise
             for whole, filled in zip(task.results, part.results, strict=True) if chosen is not ALL else ():
                 if whole is not None:

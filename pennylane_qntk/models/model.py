@@ -248,7 +248,8 @@ class Model(abc.ABC):
 
     def cost(self, data: Data, quantity: Quantity = "jacobian") -> Cost:
         """Return the price of the method named by `quantity`, without the memory of its result."""
-        cost = sum((workload.cost() for workload in self.workloads(data, quantity)), Cost())
+        with self.run.unless_one_is_open():  # so that a calibration counts once
+            cost = sum((workload.cost() for workload in self.workloads(data, quantity)), Cost())
         return cost._replace(memory=cost.memory + self.working_bytes(data))
 
     def require_budget(self, *needs: tuple[Data | None, Quantity, int]) -> None:

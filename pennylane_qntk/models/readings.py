@@ -74,13 +74,16 @@ class Readings:
         """Return `action` of the first candidate that does not turn it down, and keep the reasons."""
 
         def changed(reason: str) -> None:
-            self._branches.clear()
             slower = f"run on the {self.selection.candidate.name} engine"
             self.fallbacks.append(fall_back(slower, reason, self.source.place))
             if samples >= _MANY:
                 self.fallbacks[-1].warn("That makes the call much slower.")
 
         return self.selection.attempt(action, changed)
+
+    def forget_engines(self) -> None:
+        """Read every branch again, since the engine that holds them has turned down some angles."""
+        self._branches.clear()
 
     def groups(
         self, call: Call, data: Data, weights: Array, order: int, most: int = _BLOCK

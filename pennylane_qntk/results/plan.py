@@ -9,6 +9,7 @@ from typing import Any
 from pennylane_qntk.circuits.reader import METHODS
 from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.models.model import Workload
+from pennylane_qntk.results.table import as_html, as_text
 from pennylane_qntk.support.checks import positive_number
 from pennylane_qntk.support.fallbacks import Fallback
 from pennylane_qntk.support.memory import readable
@@ -53,13 +54,13 @@ class Plan:
     def of(
         cls,
         workloads: Sequence[Workload],
+        cost: Cost,
         shape: tuple[int, int],
         memory: int,
         fallbacks: Iterable[Fallback] = (),
         **more: Any,
     ) -> "Plan":
-        """Price `workloads`, whose result has this `shape` and takes `memory` bytes."""
-        cost = sum((workload.cost() for workload in workloads), Cost())
+        """Describe `workloads` of this `cost`, whose result has this `shape` and takes `memory` bytes."""
         readings = [workload.readings for workload in workloads]
         candidates = [each.selection.candidate for each in readings]
         slowest = max(candidates, key=lambda candidate: candidate.name != "compiled", default=None)
@@ -92,12 +93,17 @@ class Plan:
         return max(2, math.ceil((self._one_shot_error() / precision) ** 2))
 
     def __repr__(self) -> str:
-        lines = {
-            "engine": f"{self.engine} ({self.reason})",
-            "tracing": f"{self.tracing}, {self.traces} reading{'s' * (self.traces != 1)}",
-            "kernel" if self.dimension else "jacobian": f"{self.shape[0]} x {self.shape[1]}",
-            **{name: f"{getattr(self, name):,}" for name in ("qubits", "circuits", "shots", "jobs")},
-            "memory": readable(self.memory),
-        }
-        rows = [*lines.items(), *(("fallback", text) for text in self.fallbacks)]
-        return "\n".join(["Plan", *(f"  {name:<9}{text}" for name, text in rows)])
+        return as_text("Plan", self._rows())
+
+    def _repr_html_(self) -> str:
+        return as_html("Plan", self._rows())
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [
+            ("engine", f"{self.engine} ({self.reason})"),
+            ("tracing", f"{self.tracing}, {self.traces} reading{'s' * (self.traces != 1)}"),
+            ("kernel" if self.dimension else "jacobian", f"{self.shape[0]} x {self.shape[1]}"),
+            *((name, f"{getattr(self, name):,}") for name in ("qubits", "circuits", "shots", "jobs")),
+            ("memory", readable(self.memory)),
+            *(("fallback", text) for text in self.fallbacks),
+        ]

@@ -40,6 +40,9 @@ class _Start(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def run(self, compute: Callable[[Model], Any], options: Any) -> Any:
+        return transform(self.model, compute, options)(*self.args, **self.kwargs)
+
 
 class _OfTask(Protocol):
     def __call__(self, X: Any = None, y: Any = None) -> Comparison: ...
@@ -106,18 +109,19 @@ def compare(
         if y is None:
             raise TypeError("compare ranks by training loss, so it needs targets. Pass them as y=.")
         forecast = functools.partial(_forecast, y, loss, real_steps, times)
+
+        def checked_plan(model: Model) -> Plan:
+            _checked_targets(model, y, real_steps)
+            return plan_jacobian(model)
+
         # One seed for all, so that an ansatz's figures do not depend on what it is listed with.
         seed = int(np.random.default_rng(checked.seed).integers(2**63))
-        runs = {}
+        runs, candidates = {}, []
         for name, starter in starters.items():  # a fault in the last must not waste the circuits of the first
             with _naming(name):
-                starts = _starts(starter, X, seed, draws)
+                starts = map(starter, [X] * draws, [np.random.default_rng(seed)] * draws)
                 first = next(starts)
-                cost = transform(first.model, functools.partial(_checked_plan, y, real_steps), options)(
-                    *first.args, **first.kwargs
-                )
-                runs[name] = itertools.chain([first], starts), cost
-        candidates = []
+                runs[name] = itertools.chain([first], starts), first.run(checked_plan, options)
         for name, run in runs.items():
             with _naming(name):
                 candidates.append(_candidate(name, *run, forecast, options, seed))
@@ -134,11 +138,6 @@ def _naming(ansatz: str) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"This happened in the ansatz {ansatz!r}.")
         raise
-
-
-def _checked_plan(y: Any, warmup: int, model: Model) -> Plan:
-    _checked_targets(model, y, warmup)
-    return plan_jacobian(model)
 
 
 def _checked_targets(model: Model, y: Any, warmup: int) -> Array:
@@ -179,11 +178,6 @@ def _forecast(y: Any, loss: Loss, warmup: int, times: Array, model: Model) -> _D
 _Starter = Callable[[Any, np.random.Generator], _Start]
 
 
-def _starts(starter: _Starter, X: Any, seed: int, draws: int) -> Iterator[_Start]:
-    random = np.random.default_rng(seed)
-    return (starter(X, random) for _ in range(draws))
-
-
 def _candidate(
     name: str,
     starts: Iterator[_Start],
@@ -192,10 +186,11 @@ def _candidate(
     options: Any,
     seed: int,
 ) -> Candidate:
+    """Forecast every start of one ansatz, and average."""
     drawn = []
     for index, start in enumerate(starts):
         seeded = options if options.get("seed") is None else options | {"seed": seed + 1 + index}
-        drawn.append(transform(start.model, forecast, seeded)(*start.args, **start.kwargs))
+        drawn.append(start.run(forecast, seeded))
     curves, alignments, effective_ranks, rates = zip(*drawn, strict=True)
     return Candidate(
         name=name,

@@ -2,22 +2,21 @@
 
 import inspect
 import pickle
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
 
 import numpy as np
-import pennylane as qp
 
 from pennylane_qntk.engines.options import Keywords, takes_options
-from pennylane_qntk.inputs.binding import AUTO, ArgumentNames, Binder
+from pennylane_qntk.inputs.binding import AUTO, ArgumentNames
 from pennylane_qntk.inputs.frames import positions_by_name
 from pennylane_qntk.inputs.weights import map_leaves
+from pennylane_qntk.models.building import data_place, held_arrays
 from pennylane_qntk.models.model import Model
 from pennylane_qntk.models.transforming import transform
 from pennylane_qntk.models.weight_batches import WeightBatches
 from pennylane_qntk.results.history import History
-from pennylane_qntk.support.arrays import Array, copied, to_numpy
+from pennylane_qntk.support.arrays import Array, copied
 from pennylane_qntk.support.blas import inner_products
 from pennylane_qntk.support.pickling import dumps
 from pennylane_qntk.support.progress import Progress
@@ -50,29 +49,30 @@ class TangentKernel:
     ) -> None:
         self.model, self._options = model, options
         self._transformed = transform(model, self._kernel, options)
-        # An optimiser may go on to change the arrays in place.
-        self._args, self._kwargs = (
-            tuple(map_leaves(value, copied) for value in args),
-            map_leaves(dict(kwargs or {}), copied),
-        )
-        # For each array of weights, its values at every point that the mean runs over.
-        self._points: dict[str, Array] | list[Array] | None = None
-        # Where each array of a QNode's `_points` lies in the trained arguments.
+        self._keep_arguments(
+            args, kwargs or {}, copied
+        )  # an optimiser may go on to change the arrays in place
+        self._position, self._data_name = data_place(model, options.get("inputs", AUTO))
+        self._constants, held = held_arrays(model, trained=False), held_arrays(model, trained=True)
+        # For each array of weights, its values at every point that the mean runs over: by name if the model
+        # holds them, else in the order of their `_paths` in the trained arguments.
+        self._points: dict[str, Array] | list[Array] | None = {
+            name: held[name][None] for name in held
+        } or None
         self._paths: list[tuple[Any, ...]] | None = None
-        self._position, self._data_name, self._constants = 0, "", {}
-        if isinstance(model, qp.QNode):
-            self._position, self._data_name = _data_slot(model, options.get("inputs", AUTO))
-        else:
-            self._constants = _constants_of(model)
-            self._points = {
-                name: to_numpy(value, name)[None].copy()
-                for name, value in model.named_parameters()
-                if value.requires_grad
-            }
+
+    def _keep_arguments(self, args: Any, kwargs: Any, change: Callable[[Any], Any]) -> None:
+        self._args = tuple(map_leaves(value, change) for value in args)
+        self._kwargs = map_leaves(dict(kwargs), change)
 
     def __call__(self, X: Any, X2: Any = None) -> Array:
-        if not isinstance(self.model, qp.QNode):
-            self._require_same_constants()
+        now = held_arrays(self.model, trained=False)
+        for name, before in self._constants.items():
+            if name not in now or now[name].tobytes() != before.tobytes():
+                raise ValueError(
+                    f"The module's buffer or frozen parameter {name} has changed since the kernel was made. "
+                    "Make the kernel again, or make it from a copy of the module."
+                )
         args, kwargs = list(self._args), dict(self._kwargs)
         if self._position <= len(args):
             args.insert(self._position, X)
@@ -87,10 +87,8 @@ class TangentKernel:
         model.require_room(2 * data.samples * other.samples, f"A {data.samples} x {other.samples} kernel")
         runs = len(points) * (model.measurement_runs if is_square else 1)
         model.require_budget((data, "jacobian", runs), (other, "jacobian", runs * (not is_square)))
-        total, batches = (
-            np.zeros((data.samples, other.samples)),
-            [WeightBatches(model, each) for each in (data, other)],
-        )
+        total = np.zeros((data.samples, other.samples))
+        batches = [WeightBatches(model, each) for each in (data, other)]
         extra = 0 if is_square else 2 * model.layout(other).rows * points.shape[1]
         with Progress(len(points), model.progress, "draw") as progress:
             for chunk in batches[0].chunks(points, progress, extra):
@@ -125,15 +123,6 @@ class TangentKernel:
             )
         return np.hstack([points[k].reshape(len(points[k]), -1) for k in order], dtype=float)
 
-    def _require_same_constants(self) -> None:
-        now = _constants_of(self.model)
-        for name, before in self._constants.items():
-            if name not in now or now[name].tobytes() != before.tobytes():
-                raise ValueError(
-                    f"The module's buffer or frozen parameter {name} has changed since the kernel was made. "
-                    "Make the kernel again, or make it from a copy of the module."
-                )
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Nothing in it changes, so scikit-learn's clones share it, its traces and its device."""
         return self
@@ -145,10 +134,7 @@ class TangentKernel:
         vars(self).update(pickle.loads(state))
         if "_paths" not in vars(self):  # the first format, in which NumPy scalars stand for weights
             self._paths = None
-            self._args, self._kwargs = (
-                tuple(map_leaves(value, _scalar_as_array) for value in self._args),
-                map_leaves(self._kwargs, _scalar_as_array),
-            )
+            self._keep_arguments(self._args, self._kwargs, _scalar_as_array)
         self._transformed = transform(self.model, self._kernel, self._options)
 
     def __repr__(self) -> str:
@@ -195,21 +181,14 @@ class PathKernel(TangentKernel):
                 f"history must be a History, got {type(history).__name__}. Record one with pq.train."
             )
         super().__init__(model, *args, kwargs=kwargs, **options)
-        tree = history.weights
-        if not isinstance(model, qp.QNode):
-            if not isinstance(tree, dict):
-                raise ValueError(
-                    "history is that of a QNode, but the model is a module. Pass its own history."
-                )
-            self._points = {name: to_numpy(values, name).copy() for name, values in tree.items()}
-            return
-        form, self._arguments = history.view.tree, history.arguments
-        self._paths, self._points = (
-            form.paths,
-            [to_numpy(values, "history").copy() for values in form.arrays_in(tree)],
-        )
-        if not args and not kwargs:
-            start = form.unflatten(history.records[0].weights)
+        form, is_held = history.view.tree, self._points is not None
+        if is_held and not isinstance(form.structure, dict):
+            raise ValueError("history is that of a QNode, but the model is a module. Pass its own history.")
+        recorded = np.array([record.weights for record in history.records])
+        self._points, self._paths = [block.cut(recorded) for block in form.blocks], form.paths
+        self._arguments = history.arguments
+        if not (is_held or args or kwargs):
+            start = form.unflatten(recorded[0])
             names = history.arguments or _only_possible_names(model, self._data_name)
             _require_same_arguments(names, names._replace(constant=[]))
             is_several = len(names.trained) > 1 and isinstance(start, tuple)
@@ -248,20 +227,5 @@ def _features(jacobians: Array, samples: int) -> Array:
     return jacobians.reshape(len(jacobians), samples, -1).swapaxes(0, 1).reshape(samples, -1)
 
 
-def _data_slot(qnode: Any, inputs: Any) -> tuple[int, str]:
-    """Return the position and the name of the data argument."""
-    binder = Binder(qnode.func, inputs, needs_data=True)
-    parameters, name = binder.signature.parameters, binder.data_name()
-    if name is None:
-        raise ValueError("A kernel needs data, but the circuit takes no arguments. Give it one for the data.")
-    is_keyword = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-    return sys.maxsize if is_keyword else list(parameters).index(name), name
-
-
 def _scalar_as_array(leaf: Any) -> Any:
     return np.array(leaf) if isinstance(leaf, np.floating) else leaf
-
-
-def _constants_of(module: Any) -> dict[str, Array]:
-    frozen = [(name, value) for name, value in module.named_parameters() if not value.requires_grad]
-    return {name: to_numpy(value, name).copy() for name, value in [*frozen, *module.named_buffers()]}

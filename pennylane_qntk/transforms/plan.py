@@ -3,6 +3,7 @@
 from typing import Any, Unpack
 
 from pennylane_qntk.engines.options import Keywords
+from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.models.model import Model
 from pennylane_qntk.models.transforming import Subject, WithSecondBatch, transform, verb
 from pennylane_qntk.results.plan import Plan
@@ -32,5 +33,5 @@ def plan_jacobian(model: Model, *, x2: Any = None) -> Plan:
     batches = [model.data] if x2 is None else [model.data, model.read_batch(x2, "x2")]
     shape = sum(model.layout(data).rows for data in batches), len(model.weights)
     workloads = [workload for data in batches for workload in model.workloads(data, "jacobian")]
-    memory = 8 * shape[0] * (1 + shape[1]) + max(map(model.working_bytes, batches))
-    return Plan.of(workloads, shape, memory, model.fallbacks, _one_shot_error=model.error_of_one_shot)
+    cost, memory = sum(map(model.cost, batches), Cost()), 8 * shape[0] * (1 + shape[1])
+    return Plan.of(workloads, cost, shape, memory, model.fallbacks, _one_shot_error=model.error_of_one_shot)

@@ -1,10 +1,9 @@
 """Figures of training runs, forecasts and kernels. Each function takes and returns a matplotlib axis."""
 
 from pennylane_qntk.plot.advice import comparison, report
-from pennylane_qntk.plot.concentration import concentration_scan
-from pennylane_qntk.plot.curves import eigenvalues, kernel_entries, loss
-from pennylane_qntk.plot.heat_map import kernel
-from pennylane_qntk.plot.width import width_scan
+from pennylane_qntk.plot.kernels import eigenvalues, kernel, kernel_entries
+from pennylane_qntk.plot.losses import loss
+from pennylane_qntk.plot.scans import concentration_scan, width_scan
 
 __all__ = [
     "comparison",

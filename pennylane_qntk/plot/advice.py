@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pennylane_qntk.plot.canvas import axis_or_new
+from pennylane_qntk.plot.canvas import axis_or_new, require_result
 from pennylane_qntk.results.comparison import Comparison
 from pennylane_qntk.results.report import Report
 
@@ -19,8 +19,7 @@ def report(report: Report, *, ax: "Axes | None" = None) -> "Axes":
         report: The result of `diagnose`.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    if not isinstance(report, Report):
-        raise TypeError(f"report must be a Report, got {type(report).__name__}. Make one with pq.diagnose.")
+    require_result(report, "report", Report, "pq.diagnose")
     ax = axis_or_new(ax)
     modes = np.arange(1, report.rank + 1)
     handles: list = ax.plot(modes, report.eigenvalues, "o-", markersize=4, label="eigenvalue")
@@ -45,10 +44,7 @@ def comparison(comparison: Comparison, *, ax: "Axes | None" = None) -> "Axes":
         comparison: The result of `compare`.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    if not isinstance(comparison, Comparison):
-        raise TypeError(
-            f"comparison must be a Comparison, got {type(comparison).__name__}. Make one with pq.compare."
-        )
+    require_result(comparison, "comparison", Comparison, "pq.compare")
     ax = axis_or_new(ax)
     for candidate in comparison.candidates:
         mean, error = candidate.curve

@@ -1,8 +1,8 @@
-"""What the figures share: the axis, and the check that a run is a run."""
+"""What the figures share: the axis, the check of their argument, and the marker of a curve."""
 
 from typing import TYPE_CHECKING, Any
 
-from pennylane_qntk.results.history import History
+from pennylane_qntk.support.arrays import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +21,14 @@ def axis_or_new(ax: "Axes | None") -> "Axes":
     return ax
 
 
-def require_history(history: Any) -> None:
-    if not isinstance(history, History):
-        raise TypeError(f"history must be a History, got {type(history).__name__}. Record one with pq.train.")
+def require_result(value: Any, name: str, kind: type, verb: str) -> None:
+    """Refuse a `value` that is not the `kind` of result which `verb` returns."""
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"{name} must be a {kind.__name__}, got {type(value).__name__}. Make one with {verb}."
+        )
+
+
+def marker_for(steps: Array) -> str:
+    """Return a marker for a curve of one point, whose line would be invisible, and none for a longer one."""
+    return "o" if len(steps) == 1 else ""

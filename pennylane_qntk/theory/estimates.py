@@ -41,7 +41,9 @@ class Law:
     The fit is least squares, weighted by the relative errors.
     """
 
-    _unit, _kind = "size", "law"
+    _unit = "size"
+    _kind: str
+    _parameter: str  # the property that sums up the fit
 
     def __init__(self, sizes: Any, estimates: Sequence[Any], name: str = "value") -> None:
         plural = f"{self._unit}s"
@@ -79,6 +81,7 @@ class Law:
         return (self.values > 0) & (self.errors > 0)
 
     def _fit(self) -> tuple[float, float, float, float]:
+        """Return the points' weighted centre ``x`` and ``y``, the slope through it, and the slope's error."""
         if not self.has_fit:
             index = np.argmin(self._usable())
             raise ValueError(
@@ -90,10 +93,10 @@ class Law:
         spread = weights @ (x - centre) ** 2
         return centre, level, float(weights @ ((x - centre) * (y - level)) / spread), float(spread**-0.5)
 
-    def _summary(self, parameter: str) -> str:
-        fit = (
-            f"{parameter} {getattr(self, parameter)}, misfit {self.misfit:.2g}" if self.has_fit else "no fit"
-        )
+    def __repr__(self) -> str:
+        fit = "no fit"
+        if self.has_fit:
+            fit = f"{self._parameter} {getattr(self, self._parameter)}, misfit {self.misfit:.2g}"
         return f"{type(self).__name__}({self.name}: {fit})"
 
 
@@ -110,7 +113,7 @@ class PowerLaw(Law):
     -1 +- 0.0031
     """
 
-    _unit, _kind = "width", "power law"
+    _unit, _kind, _parameter = "width", "power law", "slope"
 
     def __init__(self, widths: Any, estimates: Sequence[Any], name: str = "value") -> None:
         super().__init__(widths, estimates, name)
@@ -124,9 +127,6 @@ class PowerLaw(Law):
     def _abscissa(self, sizes: Array) -> Array:
         return np.log(sizes)
 
-    def __repr__(self) -> str:
-        return self._summary("slope")
-
 
 class ExponentialLaw(Law):
     """A `Law` proportional to ``exp(-rate * size)``, with the arguments of `PowerLaw`.
@@ -135,7 +135,7 @@ class ExponentialLaw(Law):
     0.5 +- 0.0035
     """
 
-    _kind = "exponential"
+    _kind, _parameter = "exponential", "factor"
 
     @property
     def rate(self) -> Estimate:
@@ -148,9 +148,6 @@ class ExponentialLaw(Law):
         """``exp(-rate)``: what one more qubit or layer multiplies the value by."""
         rate, error = self.rate
         return Estimate(math.exp(-rate), math.exp(-rate) * error)
-
-    def __repr__(self) -> str:
-        return self._summary("factor")
 
 
 class ConcentrationScan(NamedTuple):

@@ -74,7 +74,7 @@ class Spectrum:
         tolerance = checked_tolerance(rank_tolerance, resolution)
         floor = _checked_floor(noise_floor, matrix.shape)
         rounding = 10 * resolution**2
-        _require_symmetric(matrix, rounding)
+        require_symmetric(matrix, "kernel", rounding)
         with quiet_blas(len(matrix) ** 3):
             eigenvalues, vectors = np.linalg.eigh(matrix)
         lowest, highest = eigenvalues[[0, -1]]
@@ -162,7 +162,7 @@ def _blocks(rows: int, columns: int) -> list[slice]:
 
 
 def _thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """A tall matrix is reduced block by block to triangles, so that only ``U`` is as large as it is."""
+    """Return ``U``, ``s`` and ``V^T``. A tall matrix goes block by block, so that only ``U`` is as large."""
     columns = matrix.shape[1]
     if not (blocks := _blocks(*matrix.shape)):
         return _direct_svd(matrix)
@@ -184,15 +184,16 @@ def _direct_svd(matrix: Array) -> tuple[Array, Array, Array]:
             return scipy.linalg.svd(matrix, full_matrices=False, lapack_driver="gesvd")
 
 
-def _require_symmetric(kernel: Array, tolerance: float) -> None:
+def require_symmetric(kernel: Array, name: str, tolerance: float) -> None:
+    """Refuse a kernel that differs from its transpose by more than `tolerance` times its largest entry."""
     if kernel.shape[0] != kernel.shape[1]:
         raise ValueError(
-            f"kernel has shape {kernel.shape}, but must be square. Pass the training outputs' own kernel."
+            f"{name} has shape {kernel.shape}, but must be square. Give the kernel of the training samples."
         )
     asymmetry = kernel - kernel.T
     row, column = np.unravel_index(asymmetry.argmax(), kernel.shape)
     if asymmetry[row, column] > tolerance * np.abs(kernel).max():
         raise ValueError(
-            f"kernel must be symmetric, but kernel[{row}, {column}] is {kernel[row, column]} and "
+            f"{name} must be symmetric, but kernel[{row}, {column}] is {kernel[row, column]} and "
             f"kernel[{column}, {row}] is {kernel[column, row]}. If that is noise, pass (K + K.T) / 2."
         )

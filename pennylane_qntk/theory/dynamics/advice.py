@@ -50,7 +50,7 @@ def _eigenvalues(nearly_symmetric: Array) -> Array:
 
 
 def _ritz_values(multiply: Callable[[Array], Array], size: int) -> Array:
-    """Run Lanczos for a fixed number of products, which ARPACK cannot promise. The extremes settle first."""
+    """Estimate the extreme eigenvalues by Lanczos, in a fixed number of products, unlike ARPACK."""
     basis, images = np.empty((0, size)), np.empty((0, size))
     vector = np.random.default_rng(0).normal(size=size)
     for _ in range(_LANCZOS_STEPS):
@@ -66,6 +66,7 @@ def _ritz_values(multiply: Callable[[Array], Array], size: int) -> Array:
 
 
 def default_target(frozen: FrozenDynamics) -> float:
+    """Return the loss to aim for if the user names none."""
     return frozen.loss_floor + TARGET_FRACTION * (float(frozen.loss(0)) - frozen.loss_floor)
 
 

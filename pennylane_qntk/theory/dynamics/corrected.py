@@ -10,6 +10,7 @@ import numpy as np
 from pennylane_qntk.support import checks
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.blas import quiet_blas
+from pennylane_qntk.support.memory import slices
 from pennylane_qntk.theory.dynamics.forecasts import Curve, Dynamics
 from pennylane_qntk.theory.dynamics.frozen import FrozenDynamics, require_frozen
 from pennylane_qntk.theory.dynamics.projectors import AlgorithmProjectors
@@ -24,7 +25,7 @@ _SETTLING_EFOLDS = 45
 _DRIFT_TOLERANCE = 1e-8
 
 _ENTRIES_PER_BLOCK = 2**21
-# The table, and the residuals, bends and parts that it is made from.
+# Building the table of corrections takes this many arrays of its size.
 _TABLE_COPIES = 4
 
 
@@ -130,6 +131,7 @@ class CorrectedDynamics(Dynamics):
         return Reliability(step, ratio, self.limit_exists)
 
     def _corrections(self, times: Array, columns: slice) -> Array:
+        """Return these columns of the corrections: from the late form once settled, else from the table."""
         is_late = times >= self._settling_time
         corrections = np.empty((len(times), len(self._limit[columns])))
         late = times[is_late, None]
@@ -169,10 +171,8 @@ class CorrectedDynamics(Dynamics):
     def _sample(self, grid: TimeGrid) -> Array:
         """Return the corrections at the grid's times: ``b`` is driven by ``J^T H[a, a] / 2 + H[a]^T eps``."""
         frozen, modes, directions = self.frozen, self.spectrum.output_vectors, self._directions
-        eigenvalues = self.spectrum.eigenvalues
-        coordinates = self.descent.progress(eigenvalues, grid.times, grid.odd) * frozen.final_coordinates
-        remaining = self.descent.remaining(eigenvalues, grid.times, grid.odd) * frozen.mode_residuals
-        residuals = remaining @ modes.T + frozen.unreachable_residuals
+        coordinates = frozen._coordinates(grid.times, grid.odd)
+        residuals = frozen._remaining_residuals(grid.times, grid.odd) @ modes.T + frozen.unreachable_residuals
         steps = coordinates @ directions.T
 
         bends, pulls = np.empty_like(residuals), np.empty_like(steps)
@@ -181,7 +181,7 @@ class CorrectedDynamics(Dynamics):
             pulls[rows] = (residuals[rows, None] @ changes)[:, 0]
 
         forces = bends @ modes * self.spectrum.singular_values + pulls @ directions
-        along = grid.respond(eigenvalues, forces[:, :, None])[:, :, 0]
+        along = grid.respond(self.spectrum.eigenvalues, forces[:, :, None])[:, :, 0]
         across = np.zeros_like(steps)
         if self.spectrum.rank < len(directions):
             across = grid.respond(np.zeros(1), self._across(pulls)[:, None])[:, 0]
@@ -204,10 +204,8 @@ class CorrectedDynamics(Dynamics):
 
         push = self._across(pulls)
         rounding = rounding_floor(changes.shape[1:]) * np.linalg.norm(coordinates) * values.max(initial=0)
-        noise = (_DRIFT_TOLERANCE * np.linalg.norm(changes) + rounding) * np.linalg.norm(
-            self._initial_residuals
-        )
-        if np.linalg.norm(push) <= noise:
+        noise = _DRIFT_TOLERANCE * np.linalg.norm(changes) + rounding
+        if np.linalg.norm(push) <= noise * np.linalg.norm(self._initial_residuals):
             return limit, np.zeros_like(limit)
         return limit, self._rows(0 * coordinates, 0 * bends, 0 * along, -self.descent.step_size * push)[0]
 
@@ -233,9 +231,7 @@ def _jacobian_changes(derivatives: Array, coordinates: Array) -> Iterator[tuple[
     """Yield ``H[a]`` for blocks of rows of `coordinates`. A block is small, or no larger than the input."""
     rank, n_outputs, n_weights = derivatives.shape
     flat = derivatives.reshape(rank, n_outputs * n_weights)
-    block = max(_ENTRIES_PER_BLOCK // flat.shape[1], min(rank, 32), 1)
-    for start in range(0, len(coordinates), block):
-        rows = slice(start, start + block)
+    for rows in slices(len(coordinates), max(_ENTRIES_PER_BLOCK // flat.shape[1], min(rank, 32))):
         yield rows, (coordinates[rows] @ flat).reshape(-1, n_outputs, n_weights)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pennylane_qntk.support.arrays import Array, to_numpy
 from pennylane_qntk.support.checks import positive_number
+from pennylane_qntk.support.memory import slices
 
 Loss = Literal["sum", "mean"]
 
@@ -106,9 +107,7 @@ class Descent:
             return evaluate(times[None])[0]
         if len(times) <= block:
             return evaluate(times)
-        return np.concatenate(
-            [evaluate(times[start : start + block]) for start in range(0, len(times), block)]
-        )
+        return np.concatenate([evaluate(times[part]) for part in slices(len(times), block)])
 
     def decay_rates(self, curvatures: Array) -> Array:
         """Return ``-log |rho|`` for each mode. It is infinite for a mode that one step removes.

@@ -97,7 +97,8 @@ class Dynamics(abc.ABC):
         return self._reliability(time[None])
 
     @abc.abstractmethod
-    def _bias_curve(self, errors: Array, shares: Array) -> Curve | None: ...
+    def _bias_curve(self, errors: Array, shares: Array) -> Curve | None:
+        """Return what the noise of `remove_loss_bias` adds to the loss, or None if that is not known."""
 
     @abc.abstractmethod
     def _reliability(self, times: Array) -> Reliability: ...

@@ -54,9 +54,8 @@ class FrozenDynamics(LinearDynamics):
         self.mode_residuals = inner_products(self._initial_residuals[None], modes.T)[0]
         self.unreachable_residuals = np.zeros(len(modes))
         if spectrum.rank < len(modes):
-            self.unreachable_residuals = (
-                self._initial_residuals - inner_products(self.mode_residuals[None], modes)[0]
-            )
+            reachable = inner_products(self.mode_residuals[None], modes)[0]
+            self.unreachable_residuals = self._initial_residuals - reachable
 
         if test_slopes is not None:
             self._set_test_rows(test_outputs, test_slopes)
@@ -98,9 +97,7 @@ class FrozenDynamics(LinearDynamics):
         test_matrix = checks.paired_matrix(test_jacobian, "test_jacobian", test_outputs, columns=shape[1])
         floor = default_noise_floor(shape, outputs, descent) if noise_floor is None else noise_floor
         spectrum = Spectrum.of_jacobian(jacobian, rank_tolerance=rank_tolerance, noise_floor=floor)
-        slopes = (
-            None if test_matrix is None else inner_products(test_matrix, spectrum.require_weight_vectors().T)
-        )
+        slopes = slopes_along_modes(spectrum, test_matrix)
         return cls(
             spectrum,
             descent,
@@ -135,20 +132,18 @@ class FrozenDynamics(LinearDynamics):
         test_matrix = checks.paired_matrix(test_kernel, "test_kernel", test_outputs, columns=shape[0])
         floor = default_noise_floor(shape, outputs, descent) if noise_floor is None else noise_floor
         spectrum = Spectrum.of_kernel(kernel, rank_tolerance=rank_tolerance, noise_floor=floor)
-        slopes = None
-        if test_matrix is not None:  # K* U = J* V diag(s)
-            slopes = inner_products(test_matrix, spectrum.output_vectors.T) / spectrum.singular_values
+        slopes = slopes_along_modes(spectrum, test_matrix)
         return cls(spectrum, descent, outputs, targets, test_slopes=slopes, test_outputs=test_outputs)
 
     def coordinates(self, t: Any) -> Array:
         """Return the displacement along each of the spectrum's weight vectors, shape ``(r,)``."""
         return self._at(t, self._coordinates)
 
-    def _coordinates(self, times: Array) -> Array:
-        return self.descent.progress(self._eigenvalues, times) * self.final_coordinates
+    def _coordinates(self, times: Array, odd: Array | None = None) -> Array:
+        return self.descent.progress(self._eigenvalues, times, odd) * self.final_coordinates
 
-    def _remaining_residuals(self, times: Array) -> Array:
-        return self.descent.remaining(self._eigenvalues, times) * self.mode_residuals
+    def _remaining_residuals(self, times: Array, odd: Array | None = None) -> Array:
+        return self.descent.remaining(self._eigenvalues, times, odd) * self.mode_residuals
 
     def _residuals(self, times: Array) -> Array:
         residuals = inner_products(self._remaining_residuals(times), self.spectrum.output_vectors)
@@ -159,7 +154,7 @@ class FrozenDynamics(LinearDynamics):
         return self._floor + self.descent.loss_of(self._remaining_residuals(times))
 
     def _bias_curve(self, errors: Array, shares: Array) -> Curve:
-        """Descent shrinks the noise along each mode as it does the residual, and leaves the rest."""
+        # Descent shrinks the noise along each mode as it does the residual, and leaves the rest.
         descent = self.descent
         along = descent.loss_scale / 2 * shares @ inner_products(errors, self.spectrum.output_vectors.T) ** 2
         across = shares @ descent.loss_of(errors) - along.sum() if self.spectrum.rank < errors.shape[1] else 0
@@ -170,6 +165,15 @@ class FrozenDynamics(LinearDynamics):
 
     def _reliability(self, times: Array) -> Reliability:
         return Reliability(float(np.linalg.norm(self._coordinates(times))))
+
+
+def slopes_along_modes(spectrum: Spectrum, test_matrix: Array | None) -> Array | None:
+    """Return ``J* V``, from the test Jacobian or, if `spectrum` came from a kernel, from the test kernel."""
+    if test_matrix is None or not len(test_matrix):
+        return None
+    if spectrum.weight_vectors is None:  # K* U = J* V diag(s)
+        return inner_products(test_matrix, spectrum.output_vectors.T) / spectrum.singular_values
+    return inner_products(test_matrix, spectrum.weight_vectors.T)
 
 
 def require_frozen(frozen: Any) -> None:

@@ -114,6 +114,7 @@ class HessianDynamics(LinearDynamics):
 
     @property
     def _obstacle(self) -> str:
+        """Why the loss has no minimum."""
         if (lowest := self.hessian_eigenvalues[-1]) < 0:
             return f"the loss Hessian has the negative eigenvalue {lowest:.3g}"
         return "the loss slopes along a direction in which it does not curve"

@@ -23,14 +23,14 @@ _CHECKS_PER_DECADE = 12
 
 @dataclass(frozen=True)
 class Probe:
-    """What a model does beyond its Jacobian, on some or all of its rows.
+    """A model's second derivatives and true outputs, as functions, on some or all of its rows.
 
     Attributes:
         rows: Which of the ``M`` rows.
         along: From a direction ``v`` to ``H[v]`` on those rows.
         curvature: From directions ``(D, P)`` to ``sum_a eps_a H_a[v]`` for each, summed over all rows.
         outputs: From a displacement of the weights to the outputs on those rows. None if they are noisy.
-        multiplicities: For how many of the ``M`` rows each of those stands in a sum.
+        multiplicities: The weight of each of those rows in a sum over all ``M``.
     """
 
     rows: Array
@@ -49,7 +49,7 @@ class Departure:
 
     def __init__(self, frozen: FrozenDynamics, probe: Probe) -> None:
         self._frozen, self._probe = frozen, probe
-        self._scale = probe.multiplicities
+        self._counts = probe.multiplicities
         self._modes = frozen.spectrum.output_vectors[probe.rows]
         settled = _SETTLING_EFOLDS / frozen.slowest_rate + 3 if frozen.slowest_rate else math.inf
         self._settles = settled <= _LAST_STEP
@@ -62,31 +62,30 @@ class Departure:
         """Return ``H[a, a] / 2`` and the outputs' response ``J b`` along each mode, at the grid's times."""
         frozen, grid, spectrum = self._frozen, self._grid, self._frozen.spectrum
         eigenvalues, directions = spectrum.eigenvalues, spectrum.require_weight_vectors()
-        path = frozen.descent.progress(eigenvalues, grid.times, grid.odd) * frozen.final_coordinates
-        remaining = frozen.descent.remaining(eigenvalues, grid.times, grid.odd) * frozen.mode_residuals
+        path = frozen._coordinates(grid.times, grid.odd)
+        remaining = frozen._remaining_residuals(grid.times, grid.odd)
         residuals = remaining @ self._modes.T + frozen.unreachable_residuals[self._probe.rows]
         bends, pulls = np.zeros_like(residuals), np.zeros_like(path)
-        residuals *= self._scale
+        residuals *= self._counts
         for axis in _main_axes(path):
             change = self._probe.along(directions @ axis) @ directions
             amounts = (path @ axis)[:, None]
             bends += (amounts / 2 * path) @ change.T
             pulls += amounts * (residuals @ change)
-        forces = self._scale * bends @ self._modes * spectrum.singular_values + pulls
+        forces = self._counts * bends @ self._modes * spectrum.singular_values + pulls
         return bends, grid.respond(eigenvalues, forces[:, :, None])[:, :, 0] * spectrum.singular_values
 
     def correction(self, step: int) -> tuple[float, float]:
         """Return the norm of the correction to the outputs, and the corrected loss."""
         frozen, times = self._frozen, np.array([float(step)])
         bend = self._grid.interpolate(self._bends, times)[0]
-        projected = self._scale * bend @ self._modes
+        projected = self._counts * bend @ self._modes
         inside = projected + self._grid.interpolate(self._along_modes, times)[0]
-        square = inside @ inside + max(self._scale * bend @ bend - projected @ projected, 0)
-        remaining = frozen.descent.remaining(frozen.spectrum.eigenvalues, times)[0] * frozen.mode_residuals
-        overlap = remaining @ inside + self._scale * frozen.unreachable_residuals[self._probe.rows] @ bend
-        return math.sqrt(square), float(
-            frozen.loss(step) + frozen.descent.loss_scale * (overlap + square / 2)
-        )
+        square = inside @ inside + max(self._counts * bend @ bend - projected @ projected, 0)
+        remaining = frozen._remaining_residuals(times)[0]
+        overlap = remaining @ inside + self._counts * frozen.unreachable_residuals[self._probe.rows] @ bend
+        loss = frozen.loss(step) + frozen.descent.loss_scale * (overlap + square / 2)
+        return math.sqrt(square), float(loss)
 
     def reliable_steps(self) -> float:
         """Return the last step up to which the frozen forecast holds: infinity if it holds for good."""
@@ -100,6 +99,7 @@ class Departure:
         return math.inf if self._settles else float(good)
 
     def _fails(self, step: int, start: Array) -> bool:
+        """Whether the correction, or what the real model adds to it, exceeds `TOLERANCE` at `step`."""
         moves = self._frozen.coordinates(step) * self._frozen.spectrum.singular_values
         allowed = TOLERANCE * float(np.linalg.norm(moves))
         if self.correction(step)[0] > allowed:
@@ -110,7 +110,7 @@ class Departure:
         bend = self._grid.interpolate(self._bends, np.array([float(step)]))[0]
         quadratic = start + inner_products(moves[None], self._modes)[0] + bend
         rest = self._probe.outputs(self._frozen.displacement(step)) - quadratic
-        return bool(math.sqrt(self._scale * rest @ rest) > allowed)
+        return bool(math.sqrt(self._counts * rest @ rest) > allowed)
 
 
 def _main_axes(path: Array) -> Array:

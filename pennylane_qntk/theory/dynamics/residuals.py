@@ -59,9 +59,8 @@ class ResidualSplit:
 
     def interacting(self, t: Any) -> Array:
         """Return ``-eta sum_k (I - eta K)^(t-1-k) K^Delta (I - eta K)^k eps(0)``, in ``O(M r)`` time."""
-        return self._descent.at(
-            t, self._interacting, block=_ENTRIES_PER_BLOCK // len(self._curvatures) ** 2 + 1
-        )
+        block = _ENTRIES_PER_BLOCK // len(self._curvatures) ** 2 + 1
+        return self._descent.at(t, self._interacting, block=block)
 
     def bound(self, t: Any) -> Array:
         """Return ``eta t ||I - eta K||^(t-1) ||K^Delta|| ||eps(0)||``, which bounds the interacting part.
@@ -106,10 +105,8 @@ def single_output_residual(
     """
     start, meta = checks.number(residual, "residual"), checks.number(mu, "mu")
     value = checks.magnitude(checks.number(kernel, "kernel"), "kernel")
-    descent, curvature = (
-        Descent(learning_rate=learning_rate, n_outputs=1, loss=loss, flow=flow),
-        np.array([value]),
-    )
+    descent = Descent(learning_rate=learning_rate, n_outputs=1, loss=loss, flow=flow)
+    curvature = np.array([value])
     descent.require_stable(curvature)
     eta = descent.step_size
 

@@ -23,12 +23,8 @@ def haar_kernel(observable: Any, *, qubits: int, rotations: int) -> float:
     8.0
     """
     deviations, x = _deviations(observable, qubits)
-    return (
-        whole_number(rotations, "rotations")
-        * float(np.mean(deviations**2))
-        * x
-        / (2 * (1 - x) * (1 + x) ** 2)
-    )
+    count = whole_number(rotations, "rotations")
+    return count * float(np.mean(deviations**2)) * x / (2 * (1 - x) * (1 + x) ** 2)
 
 
 def haar_meta_kernel(observable: Any, *, qubits: int, rotations: int) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.blas import inner_products
+from pennylane_qntk.support.memory import slices
 from pennylane_qntk.theory.estimates import Estimate
 
 _BLOCK_NUMBERS = 1 << 14
@@ -83,9 +84,8 @@ def covariance_of(left: Array, right: Array, out: Array | None = None) -> Estima
     draws = len(left)
     left, right = (left - left.mean(0)).T, (right - right.mean(0)).T
     value, error = np.empty((2, len(left), len(right))) if out is None else out
-    squares, step = right**2, max(1, len(left) // 16, _BLOCK_NUMBERS // len(right))
-    for start in range(0, len(left), step):
-        rows = slice(start, start + step)
+    squares = right**2
+    for rows in slices(len(left), max(len(left) // 16, _BLOCK_NUMBERS // len(right))):
         mean = inner_products(left[rows], right) / draws
         scatter = np.maximum(inner_products(left[rows] ** 2, squares) / draws - mean**2, 0)
         value[rows], error[rows] = mean * draws / (draws - 1), np.sqrt(scatter / (draws - 1))

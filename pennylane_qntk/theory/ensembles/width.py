@@ -7,7 +7,7 @@ import numpy as np
 from pennylane_qntk.support.arrays import Array, finite_array
 from pennylane_qntk.support.blas import quiet_blas
 from pennylane_qntk.support.checks import magnitude, whole_number
-from pennylane_qntk.theory.ensembles.moments import covariance_of
+from pennylane_qntk.theory.ensembles.moments import covariance_of, mean_of
 from pennylane_qntk.theory.estimates import Estimate, PowerLaw, jackknife
 
 # With two draws, leaving one out leaves no variance.
@@ -55,16 +55,13 @@ class Preactivations:
     def two_point(self) -> Estimate:
         """Return ``E[z_i(a) z_i(b)] = C_W E[G_ab] + C_b``, shape ``(N, N)``. Between neurons it is zero."""
         q, again = self._factors[:2]
-        mean, spread = np.empty((2, self.samples, self.samples))
+        mean, error = np.empty((2, self.samples, self.samples))
         with quiet_blas(q.size * self.samples):
             for a in range(self.samples):
                 row = q @ again[:, a, :, None]
                 row = (row if again is q else (row + again @ q[:, a, :, None]) / 2)[..., 0] / self.width
-                mean[a], spread[a] = row.mean(0), row.std(0, ddof=1)
-        return Estimate(
-            self.weight_variance * mean + self.bias_variance,
-            self.weight_variance * spread / np.sqrt(self.draws),
-        )
+                mean[a], error[a] = mean_of(row)
+        return Estimate(self.weight_variance * mean + self.bias_variance, self.weight_variance * error)
 
     def four_point(self, samples: Any = (0, 0, 0, 0), neurons: Any = (0, 0, 0, 0)) -> Estimate:
         """Return the connected ``E[z_i(a) z_j(b) z_k(c) z_l(d)]``, which is zero for a Gaussian process.

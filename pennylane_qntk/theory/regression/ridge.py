@@ -9,6 +9,7 @@ import scipy.linalg
 from pennylane_qntk.support import checks
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.blas import quiet_blas
+from pennylane_qntk.theory.spectrum import require_symmetric
 
 _ASYMMETRY = 1e-5  # passes a kernel that was computed in single precision
 
@@ -25,15 +26,7 @@ class RidgeSolution:
 def gram_matrix(value: Any, name: str = "kernel") -> Array:
     """Return a symmetric copy of `value`, which may differ from its transpose by rounding only."""
     matrix = checks.matrix(value, name)
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(
-            f"{name} has shape {matrix.shape}, but must be square. Give the kernel of the training samples."
-        )
-    if (gap := np.abs(matrix - matrix.T).max()) > _ASYMMETRY * np.abs(matrix).max():
-        raise ValueError(
-            f"{name} differs from its transpose by {gap:.3g}, but must be symmetric. "
-            "If both triangles were measured, pass (K + K.T) / 2."
-        )
+    require_symmetric(matrix, name, _ASYMMETRY)
     return (matrix + matrix.T) / 2
 
 

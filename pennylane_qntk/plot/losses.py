@@ -1,4 +1,4 @@
-"""Loss, eigenvalues and kernel entries against the training step."""
+"""The loss of a real run and of its forecasts, against the training step."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pennylane_qntk.plot.canvas import axis_or_new, require_history
+from pennylane_qntk.plot.canvas import axis_or_new, marker_for, require_result
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.history import History
 from pennylane_qntk.support.arrays import Array, finite_array, to_numpy
@@ -16,11 +16,10 @@ from pennylane_qntk.support.checks import whole_number
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Eigenvalues and losses are squares, so their rounding noise lies this far below the largest.
-_ZERO_EIGENVALUE, _ZERO_LOSS = 1e-16, 1e-32
+# A loss is a square, so its rounding noise lies this far below the largest.
+_ZERO_LOSS = 1e-32
 _LOG_SCALE_SPAN = 1e3
 _MOST_FORECAST_POINTS = 2001
-_MOST_LEGEND_ROWS = 12
 _FORECAST_STYLES = ("--", "-.", ":")
 
 
@@ -48,100 +47,27 @@ def loss(
     if history is not None:
         if isinstance(history, Forecast):
             raise TypeError("history must be a History, got Forecast. Pass it as forecasts=.")
-        require_history(history)
+        require_result(history, "history", History, "pq.train")
         losses = to_numpy(history.loss, "history.loss")
         known = np.flatnonzero(np.isfinite(losses))
         if len(known):
-            style = {"label": "gradient descent", "linewidth": 2.5, "marker": _marker(known)}
-            curves.append((known, losses[known], style))
+            curves.append((known, losses[known], {"label": "gradient descent", "linewidth": 2.5}))
         steps = len(losses) - 1 if steps is None else steps
     if labelled:
         times = _times(_settling_step(labelled) if steps is None else steps)
         for (label, forecast), dashes in zip(labelled, itertools.cycle(_FORECAST_STYLES)):
-            style = {"label": label, "linestyle": dashes, "marker": _marker(times)}
+            style = {"label": label, "linestyle": dashes}
             curves.append((times, to_numpy(forecast.loss(times), "forecasts"), style))
     if not curves:
         raise ValueError("There is no loss to draw. Pass a history that has recorded one, or forecasts.")
 
     ax = axis_or_new(ax)
     for times, values, style in curves:
-        ax.plot(times, values, **style)
+        ax.plot(times, values, marker=marker_for(times), **style)
     _scale_loss(ax, np.concatenate([values for _, values, _ in curves]))
     ax.set(xlabel="step", ylabel="loss")
     ax.legend()
     return ax
-
-
-def eigenvalues(history: History, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw the kernel's non-zero eigenvalues over training, on a logarithmic scale.
-
-    Dashed lines mark the kernel frozen at the last recorded step.
-
-    Args:
-        history: A `History`.
-        ax: The axis to draw on. By default, that of a new figure.
-    """
-    require_history(history)
-    values = to_numpy(history.eigenvalues, "history.eigenvalues")
-    is_nonzero = values > _ZERO_EIGENVALUE * values.max(axis=1, keepdims=True, initial=0)
-    values = np.where(is_nonzero, values, np.nan)[:, is_nonzero.any(axis=0)]
-    if not values.size:
-        raise ValueError("The kernel in history is zero at every step. Start from other weights.")
-    ax = axis_or_new(ax)
-    from matplotlib import colormaps
-
-    for curve, colour in zip(
-        values.T, colormaps["viridis"](np.linspace(0, 0.9, values.shape[1])), strict=True
-    ):
-        _draw_settling(ax, history.steps, curve, color=colour)
-    ax.set(xlabel="step", ylabel="kernel eigenvalue", yscale="log")
-    return ax
-
-
-def kernel_entries(
-    history: History, entries: Sequence[tuple[int, int]] | None = None, *, ax: "Axes | None" = None
-) -> "Axes":
-    """Draw entries of the kernel over training.
-
-    Dashed lines mark the kernel frozen at the last recorded step. A complex entry off the diagonal gives
-    two curves, its real and imaginary parts.
-
-    Args:
-        history: A `History`.
-        entries: ``(row, column)`` pairs. By default, up to three on the diagonal and the three between those.
-        ax: The axis to draw on. By default, that of a new figure.
-    """
-    require_history(history)
-    if entries is None:
-        rows = np.unique(np.linspace(0, math.prod(history.outputs.shape[1:]) - 1, 3).astype(int)).tolist()
-        entries = [(row, row) for row in rows] + list(itertools.combinations(rows, 2))
-    values = to_numpy(history.kernel_entries(entries), "history")
-    curves = []
-    for (row, column), curve in zip(entries, values.T, strict=True):
-        name = f"K[{row}, {column}]"
-        if np.iscomplexobj(curve) and row != column:
-            curves += [(f"Re {name}", curve.real), (f"Im {name}", curve.imag)]
-        else:
-            curves.append((name, curve.real))
-    ax = axis_or_new(ax)
-    for label, curve in curves:
-        _draw_settling(ax, history.steps, curve, label=label)
-    ax.set(xlabel="step", ylabel="kernel entry")
-    if len(curves) <= _MOST_LEGEND_ROWS:
-        # Beside the axis, since the dashed lines leave no free space inside it.
-        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
-    return ax
-
-
-def _draw_settling(ax: "Axes", steps: Array, values: Array, **style: Any) -> None:
-    (line,) = ax.plot(steps, values, marker=_marker(steps), **style)
-    if np.isfinite(values[-1]):
-        ax.plot(steps[[0, -1]], values[[-1, -1]], "--", color=line.get_color(), linewidth=0.8)
-
-
-def _marker(steps: Array) -> str:
-    """A line through one point is invisible."""
-    return "o" if len(steps) == 1 else ""
 
 
 def _labelled(forecasts: Any) -> list[tuple[str, Forecast]]:
@@ -169,6 +95,7 @@ def _settling_step(labelled: list[tuple[str, Forecast]]) -> int:
 
 
 def _times(steps: Any) -> Array:
+    """Return the steps at which to draw forecasts, from the last one or from a sequence of them."""
     times = finite_array(steps, "steps")
     if not times.ndim:
         last = whole_number(times, "steps", minimum=0)
@@ -185,6 +112,7 @@ def _times(steps: Any) -> Array:
 
 
 def _scale_loss(ax: "Axes", losses: Array) -> None:
+    """Make the y axis logarithmic if the losses span several decades."""
     positive = losses[np.isfinite(losses) & (losses > 0)]
     # A quadratic forecast can fall below zero, which a logarithmic scale would hide.
     if positive.size and not (losses < 0).any() and positive.max() > _LOG_SCALE_SPAN * positive.min():

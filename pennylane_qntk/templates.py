@@ -13,7 +13,7 @@ import pennylane as qp
 from pennylane.operation import Operation, Operator
 from pennylane.wires import Wires
 
-from pennylane_qntk.support.checks import whole_number
+from pennylane_qntk.support.checks import one_of, whole_number
 
 __all__ = ["RealAmplitudes", "ZZFeatureMap"]
 
@@ -75,10 +75,8 @@ class ZZFeatureMap(Operation):
                 f"x has shape {shape}, but ZZFeatureMap on {len(wires)} wires needs ({len(wires)},) or "
                 f"(batch, {len(wires)}). Give one feature for each wire."
             )
-        self._hyperparameters = {
-            "reps": whole_number(reps, "reps"),
-            "entanglement": _checked_entanglement(entanglement),
-        }
+        one_of(entanglement, "entanglement", tuple(_ENTANGLEMENTS))
+        self._hyperparameters = {"reps": whole_number(reps, "reps"), "entanglement": entanglement}
         super().__init__(x, wires=wires)
 
     @staticmethod
@@ -130,10 +128,9 @@ class RealAmplitudes(Operation):
         self, weights: Any, wires: Any, reps: int | None = None, entanglement: str = "reverse_linear"
     ) -> None:
         weights, wires = _stacked(weights), _checked_wires(wires)
-        self._hyperparameters = {
-            "reps": _checked_reps(reps, tuple(qp.math.shape(weights)), len(wires)),
-            "entanglement": _checked_entanglement(entanglement),
-        }
+        reps = _checked_reps(reps, tuple(qp.math.shape(weights)), len(wires))
+        one_of(entanglement, "entanglement", tuple(_ENTANGLEMENTS))
+        self._hyperparameters = {"reps": reps, "entanglement": entanglement}
         super().__init__(weights, wires=wires)
 
     @property
@@ -152,10 +149,8 @@ class RealAmplitudes(Operation):
             for i, wire in enumerate(wires):
                 index = (rep, i) if is_layered else (rep * n_wires + i,)
                 gates.append(qp.RY(weights[batch_axis + index], wire))
-            if rep < reps:
-                gates += [
-                    qp.CNOT([wires[i], wires[j]]) for i, j in _ENTANGLEMENTS[entanglement](n_wires, rep)
-                ]
+            pairs = _ENTANGLEMENTS[entanglement](n_wires, rep) if rep < reps else []
+            gates += [qp.CNOT([wires[i], wires[j]]) for i, j in pairs]
         return gates
 
     @staticmethod
@@ -184,12 +179,6 @@ def _checked_wires(wires: Any) -> Wires:
     if not checked:
         raise ValueError(f"wires is {wires!r}. Give at least one wire.")
     return checked
-
-
-def _checked_entanglement(entanglement: str) -> str:
-    if not isinstance(entanglement, str) or entanglement not in _ENTANGLEMENTS:
-        raise ValueError(f"entanglement must be one of {list(_ENTANGLEMENTS)}, got {entanglement!r}.")
-    return entanglement
 
 
 def _checked_reps(reps: int | None, shape: tuple[int, ...], n_wires: int) -> int:

@@ -137,7 +137,7 @@ def test_parameters_may_be_symbolic(template, shape):
         (ZZFeatureMap, (3, 2), {}, "x has shape (3, 2)"),
         (ZZFeatureMap, (), {}, "x has shape ()"),
         (ZZFeatureMap, (3,), {"reps": 0}, "reps must be a whole number of at least 1, got 0"),
-        (ZZFeatureMap, (3,), {"entanglement": "ring"}, "'circular', 'sca'], got 'ring'"),
+        (ZZFeatureMap, (3,), {"entanglement": "ring"}, "'circular', 'sca', got 'ring'"),
         (RealAmplitudes, (7,), {}, "weights has shape (7,)"),
         (RealAmplitudes, (0,), {}, "weights has shape (0,)"),
         (RealAmplitudes, (3, 6), {}, "weights has shape (3, 6)"),

@@ -5,25 +5,24 @@ import hashlib
 import pickle
 import warnings
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
 import pennylane as qp
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import Tags, check_consistent_length, check_random_state
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from pennylane_qntk.circuits.source import qnode_source
 from pennylane_qntk.engines.traits import traits_of, without_facade
 from pennylane_qntk.inputs.binding import AUTO
-from pennylane_qntk.inputs.data import require_same_index
-from pennylane_qntk.inputs.frames import Names, as_frame, column_names, positions_by_name, row_index
-from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.kernels import fidelity
 from pennylane_qntk.kernels.fit_report import FitReport
+from pennylane_qntk.kernels.tables import TableEstimator
 from pennylane_qntk.support import checks, pickling
-from pennylane_qntk.support.arrays import Array, finite_array, require_unmasked
+from pennylane_qntk.support.arrays import Array, finite_array
 from pennylane_qntk.support.checks import one_of, positive_number, whole_number
 from pennylane_qntk.support.compat import device_stream
 from pennylane_qntk.theory.regression import budgets, denoising, generalization
@@ -34,35 +33,20 @@ class IndefiniteKernelWarning(UserWarning):
     """The measured kernel had an eigenvalue below ``-ridge / 2``, and the fit was repaired."""
 
 
-class _NoisyKernelModel(BaseEstimator):
+@dataclass(eq=False, repr=False)
+class _NoisyKernelModel(TableEstimator):
     """Measures the kernel and solves for the coefficients. Subclasses turn labels into targets and back."""
 
-    # The columns of X and of y in the fit, if they were data frames.
-    _columns: Names | None = None
-    _target_columns: Names | None = None
-
-    def __init__(
-        self,
-        kernel: Any = "precomputed",
-        *,
-        ridge: float = 1.0,
-        shots: int | str | None = None,
-        depolarizing: float = 0.0,
-        denoise: bool | float = False,
-        indefinite: str = "shift",
-        delta: float = 0.05,
-        kernel_options: Mapping[str, Any] | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.kernel = kernel
-        self.ridge = ridge
-        self.shots = shots
-        self.depolarizing = depolarizing
-        self.denoise = denoise
-        self.indefinite = indefinite
-        self.delta = delta
-        self.kernel_options = kernel_options
-        self.random_state = random_state
+    kernel: Any = "precomputed"
+    _: KW_ONLY
+    ridge: float = 1.0
+    shots: int | str | None = None
+    depolarizing: float = 0.0
+    denoise: bool | float = False
+    indefinite: str = "shift"
+    delta: float = 0.05
+    kernel_options: Mapping[str, Any] | None = None
+    random_state: Any = None
 
     def report(self, X_test: Any = None, y_test: Any = None, *, output: int | None = None) -> FitReport:
         """Return the budget, the bounds and the errors of this fit. Only test samples run circuits.
@@ -87,11 +71,7 @@ class _NoisyKernelModel(BaseEstimator):
 
         held_out_error = None
         if X_test is not None:
-            check_consistent_length(X_test, y_test)
-            _check_rows(X_test, "X_test", y_test=y_test)
-            targets = self._encode(_in_order(y_test, self._target_columns, "y_test"))
-            if targets[0].size != outputs:
-                raise ValueError(f"y_test has {targets[0].size} outputs, but the fit had {outputs}.")
+            targets = self._test_targets(self._checked_labels(X_test, y_test, suffix="_test"), "y_test")
             held_out_error = error(self._scores(X_test), targets)
         gram, targets = self._denoised(self.gram_), pick(self._targets)
         repaired = qp.kernels.threshold_matrix(gram) if self.repair_ == "project" else gram
@@ -107,7 +87,8 @@ class _NoisyKernelModel(BaseEstimator):
                 label_bound=self.clip_ or 1.0,
                 denoised=self._noise,
             )
-        ridge, method = self.ridge_ * self._share(), self._budget_method()
+        ridge = self.ridge_ * denoising.surviving_share(self.depolarizing_ or 0.0)
+        method = self._options.get("method", "swap")
         return FitReport(
             samples=n,
             ridge=self.ridge_,
@@ -126,6 +107,7 @@ class _NoisyKernelModel(BaseEstimator):
         )
 
     def _encode(self, y: Any) -> Array:
+        """Return the numbers to fit for the labels `y`."""
         raise NotImplementedError
 
     def _fit(self, X: Array, targets: Array, clip: float | None) -> Self:
@@ -162,7 +144,7 @@ class _NoisyKernelModel(BaseEstimator):
         one_of(self.indefinite, "indefinite", ("shift", "project", "raise"))
         if not isinstance(self.denoise, bool | np.bool_):
             denoising.surviving_share(self.denoise, "denoise")
-        if taken := {"shots", "depolarizing", "seed"} & set(self.kernel_options or ()):
+        if taken := {"shots", "depolarizing", "seed"} & set(self._options):
             raise ValueError(
                 f"kernel_options holds {sorted(taken)}. Use the estimator's shots, depolarizing and "
                 "random_state."
@@ -181,30 +163,16 @@ class _NoisyKernelModel(BaseEstimator):
                     f"it comes. Leave {name} out, and apply it where the kernel is computed."
                 )
 
-    def _training_data(self, X: Any, y: Any, **options: Any) -> Any:
-        self.__dict__.pop("dual_coef_", None)  # a failed refit must not pair old coefficients with new data
-        X = as_frame(X)
-        _check_rows(X, "X", y=y)
-        self._columns, self._target_columns = column_names(X), column_names(y)
-        return validate_data(self, X, y, allow_nd=not self._is_precomputed(), **options)
-
-    def _test_data(self, X: Any) -> Array:
-        _check_rows(X, "X")
-        X = _in_order(as_frame(X), self._columns, "X")
-        return validate_data(self, X, allow_nd=not self._is_precomputed(), reset=False)
-
-    def _checked_labels(self, X: Any, y: Any, sample_weight: Any) -> Any:
-        """Return the labels for a score. Faults in them show here, before any circuit runs."""
-        check_is_fitted(self)
-        check_consistent_length(X, y, sample_weight)
-        _check_rows(X, "X", y=y, sample_weight=sample_weight)
-        if sample_weight is not None:
-            finite_array(sample_weight, "sample_weight")
-        return _in_order(y, self._target_columns, "y")
+    def _test_targets(self, y: Any, name: str) -> Array:
+        """Return the targets of labels that were not fitted, which must have as many outputs as the fit."""
+        targets, outputs = self._encode(y), self._targets[0].size
+        if targets[0].size != outputs:
+            raise ValueError(f"{name} has {targets[0].size} outputs, but the fit had {outputs}.")
+        return targets
 
     def _noisy_dimension(self, X: Array, x2: Array | None = None) -> int:
         """Return two to the number of wires in use. De-noising needs every sample to use them all."""
-        inputs = (self.kernel_options or {}).get("inputs", AUTO)
+        inputs = self._options.get("inputs", AUTO)
         wire_sets = fidelity.fidelity_kernel(self.kernel, inputs=inputs).wire_sets(X, x2=x2)
         if self.denoise and len(wire_sets) > 1:
             raise ValueError(
@@ -216,14 +184,16 @@ class _NoisyKernelModel(BaseEstimator):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
-    def _budget_method(self) -> str:
-        return (self.kernel_options or {}).get("method", "swap")
+    @property
+    def _options(self) -> Mapping[str, Any]:
+        return self.kernel_options or {}
 
     def _shots(self, n: int) -> int | None:
+        """Return the shots of each entry in a fit of `n` samples, or None if it is exact or not a circuit."""
         if not isinstance(self.kernel, qp.QNode):
             return None
         if self.shots is None:
-            kernel = fidelity.fidelity_kernel(self.kernel, **(self.kernel_options or {}))
+            kernel = fidelity.fidelity_kernel(self.kernel, **self._options)
             return kernel.plan(self.X_fit_[:1]).shots_per_entry
         if not isinstance(self.shots, str):
             return whole_number(self.shots, "shots")
@@ -232,7 +202,7 @@ class _NoisyKernelModel(BaseEstimator):
         estimated = isinstance(self.denoise, bool | np.bool_)
         known = self.depolarizing if estimated and self.denoise else float(self.denoise)
         ridge = self.ridge * denoising.surviving_share(known)
-        return budgets.required_shots(n, ridge, self.delta, method=self._budget_method())
+        return budgets.required_shots(n, ridge, self.delta, method=self._options.get("method", "swap"))
 
     def _measure(self, X: Array | None) -> Array:
         """Return the rows of `X` against the training samples or, for None, the Gram matrix."""
@@ -248,7 +218,7 @@ class _NoisyKernelModel(BaseEstimator):
                 shots=None if self.shots is None else self.shots_,
                 depolarizing=self.depolarizing,
                 seed=int.from_bytes(digest[:8]) >> 1 if self._is_seeded() else None,
-                **(self.kernel_options or {}),
+                **self._options,
             )
             return finite_array(kernel(samples, x2=None if X is None else self.X_fit_), "The kernel")
         shape = (len(samples), len(self.X_fit_))
@@ -258,23 +228,20 @@ class _NoisyKernelModel(BaseEstimator):
         return (values + values.T) / 2 if X is None else values
 
     def _is_seeded(self) -> bool:
-        """A made-up seed would keep a remote fit from resuming, and most other devices cannot take one."""
+        """Whether to give the kernel a seed: always on a simulator, and elsewhere only the user's."""
+        # A made-up seed would keep a remote fit from resuming, and most other devices cannot take one.
         device = qnode_source(self.kernel).device
-        is_simulator = device_stream(device) is not None or traits_of(device).family in (
-            "ideal",
-            "qiskit.aer",
-        )
+        family = traits_of(device).family
+        is_simulator = device_stream(device) is not None or family in ("ideal", "qiskit.aer")
         return is_simulator or self.random_state is not None
 
     def _find_noise(self) -> tuple[float, int] | None:
+        """Return the strength and dimension of the noise to undo, if any."""
         if not self.denoise:
             return None
         if isinstance(self.denoise, bool | np.bool_):
             return denoising.estimate_depolarizing(self.gram_, self._dimension), self._dimension
         return float(self.denoise), self._dimension
-
-    def _share(self) -> float:
-        return denoising.surviving_share(self.depolarizing_ or 0.0)
 
     def _denoised(self, values: Array) -> Array:
         return values if self._noise is None else denoising.denoise(values, *self._noise)
@@ -297,7 +264,7 @@ class _NoisyKernelModel(BaseEstimator):
             return "it is not known how the kernel was measured; see theory.error_bound"
         device = qnode_source(self.kernel).device
         family = traits_of(device).family
-        from_states = (self.kernel_options or {}).get("engine") != "device"
+        from_states = self._options.get("engine") != "device"
         if not (family == "ideal" or (family == "mixed" and from_states)):
             name = f"{device.name} ({type(without_facade(device)).__name__})"
             return f"on {name}, noise in the overlap test itself may bias the entries"
@@ -333,27 +300,7 @@ class _NoisyKernelModel(BaseEstimator):
         super().__setstate__({**state, "kernel": pickle.loads(state["kernel"])})
 
 
-def _check_rows(X: Any, data_name: str, **columns: Any) -> None:
-    """Refuse what scikit-learn's conversion would drop unseen: masks, and indices that are not the data's."""
-    for name, values in {data_name: X, **columns}.items():
-        require_same_index(row_index(as_frame(X)), data_name, values, name)
-        for part in leaves_of(values):
-            require_unmasked(part, name)
-
-
-def _in_order(table: Any, fitted: Names | None, name: str) -> Any:
-    """Return a data frame with its columns in the order of the fit, and anything else as it is."""
-    columns = column_names(table)
-    if columns is None or fitted is None or columns == fitted:
-        return table
-    if positions_by_name(columns, fitted) is None:
-        raise ValueError(
-            f"{name} has the columns {list(columns)}, but the fit had {list(fitted)}. Give it the same "
-            f"columns, or pass {name}.to_numpy() to match them by position."
-        )
-    return table[list(fitted)]
-
-
+@dataclass(eq=False, repr=False, kw_only=True)
 class NoisyKernelRidge(MultiOutputMixin, RegressorMixin, _NoisyKernelModel):
     """Kernel ridge regression whose Gram matrix and test rows are measured with the same noise and shots.
 
@@ -392,32 +339,7 @@ class NoisyKernelRidge(MultiOutputMixin, RegressorMixin, _NoisyKernelModel):
     array([0.5])
     """
 
-    def __init__(
-        self,
-        kernel: Any = "precomputed",
-        *,
-        ridge: float = 1.0,
-        shots: int | str | None = None,
-        depolarizing: float = 0.0,
-        denoise: bool | float = False,
-        clip: float | str | None = "auto",
-        indefinite: str = "shift",
-        delta: float = 0.05,
-        kernel_options: Mapping[str, Any] | None = None,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            kernel,
-            ridge=ridge,
-            shots=shots,
-            depolarizing=depolarizing,
-            denoise=denoise,
-            indefinite=indefinite,
-            delta=delta,
-            kernel_options=kernel_options,
-            random_state=random_state,
-        )
-        self.clip = clip
+    clip: float | str | None = "auto"
 
     def fit(self, X: Any, y: Any) -> Self:
         """Measure the Gram matrix of `X` and fit `y`, of shape ``(N,)`` or ``(N, outputs)``."""
@@ -432,8 +354,7 @@ class NoisyKernelRidge(MultiOutputMixin, RegressorMixin, _NoisyKernelModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination of the predictions."""
         y = self._checked_labels(X, y, sample_weight)
-        if (outputs := self._encode(y)[0].size) != self._targets[0].size:
-            raise ValueError(f"y has {outputs} outputs, but the fit had {self._targets[0].size}.")
+        self._test_targets(y, "y")
         return super().score(X, y, sample_weight)
 
     def _encode(self, y: Any) -> Array:

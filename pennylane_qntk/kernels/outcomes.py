@@ -12,7 +12,7 @@ LOW_OUTCOMES = {"swap": -1.0, "ancilla_free": -1.0, "inversion": 0.0}
 
 
 class PairDimensions:
-    """``D`` of each entry: two to the number of wires on which either of its two samples acts."""
+    """Gives the dimension ``D`` of each entry: two to the number of wires on which either sample acts."""
 
     def __init__(self, wires: Sequence[Sequence[tuple[Hashable, ...]]]) -> None:
         """`wires` holds the wires of each sample of each batch."""
@@ -29,7 +29,7 @@ class PairDimensions:
 
 
 class Outcomes(NamedTuple):
-    """`shots` tests of each pair of states, both depolarised with strength `depolarizing`.
+    """Simulates `shots` tests of each pair of states, both depolarised with strength `depolarizing`.
 
     The methods take values with the `rows` and `columns` of their entries. Only noise needs `dimensions`.
     """
@@ -61,9 +61,11 @@ class Outcomes(NamedTuple):
 
     @property
     def _lost(self) -> float:
+        """The chance that noise replaces either of the two states."""
         return 1 - (1 - self.depolarizing) ** 2
 
     def _chance(self, means: Array) -> Array:
+        """Return the probability of the outcome 1, for tests with these means."""
         low = LOW_OUTCOMES[self.method]
         return np.clip((means - low) / (1 - low), 0, 1)  # against rounding only
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.blas import inner_products, quiet_blas
+from pennylane_qntk.support.memory import slices
 from pennylane_qntk.support.progress import Progress
 from pennylane_qntk.support.threads import CORES, run_all
 
@@ -16,7 +17,7 @@ _THREAD_MULTIPLICATIONS = 10_000_000
 
 
 def working_bytes(samples: int, numbers: int) -> int:
-    """The temporary memory for so many states of so many real numbers."""
+    """Return the temporary memory that `overlaps` needs for `samples` states of `numbers` real numbers."""
     rows = min(samples, _BLOCK)
     return 8 * rows * (_BLOCK_COPIES * rows + numbers)
 
@@ -31,18 +32,16 @@ def overlaps(
     """
     others = left if right is None else right
     kernel = np.empty((len(left), len(others)))
-    for top in range(0, len(left), _BLOCK):
-        rows = slice(top, top + _BLOCK)
+    for index, rows in enumerate(slices(len(left), _BLOCK)):
         states = left[rows]
-        for start in range(top if right is None else 0, len(others), _BLOCK):
-            columns = slice(start, start + _BLOCK)
-            on_diagonal = right is None and start == top
+        for columns in slices(len(others), _BLOCK)[index if right is None else 0 :]:
+            on_diagonal = right is None and columns == rows
             block = _block(states, states if on_diagonal else others[columns])
             if measure is not None and on_diagonal:
                 upper = np.triu_indices(len(block))
-                block[upper] = block.T[upper] = measure(block[upper], top + upper[0], top + upper[1])
+                block[upper] = block.T[upper] = measure(block[upper], *np.add(upper, rows.start))
             elif measure is not None:
-                block = measure(block, *np.ogrid[top : top + len(block), start : start + block.shape[1]])
+                block = measure(block, *np.ogrid[rows, columns])
             kernel[rows, columns] = block
             if right is None and not on_diagonal:
                 kernel[columns, rows] = block.T
@@ -50,7 +49,7 @@ def overlaps(
 
 
 def _block(left: Array, right: Array) -> Array:
-    """The real and imaginary parts of the amplitudes are equal work, so each takes a thread."""
+    """Return the overlaps of two blocks of states. For amplitudes, each of the two parts takes a thread."""
     if left.dtype.kind != "c":
         return inner_products(left, right)
     squares: list[Array] = []

@@ -62,6 +62,7 @@ def _apply(code: int, result: Any, a: Any, b: Any, a_live: bool, b_live: bool) -
 
 @kernel
 def evaluate(values: Array, steps: Array) -> None:
+    """Compute the node of each step from its operands."""
     for tile in range(values.shape[0] * values.shape[1]):
         nodes = rows(values) + tile * values.shape[2]
         for k in range(len(steps)):
@@ -91,6 +92,7 @@ def seed(adjoints: Array, outputs: Array, cotangents: Array) -> None:
 
 @kernel
 def pull_back(values: Array, adjoints: Array, steps: Array) -> None:
+    """Carry `adjoints` back through `steps`, from each node to its operands."""
     passes, count = adjoints.shape[2], adjoints.shape[3]
     for row in range(adjoints.size // count):
         nodes, adjoint = rows(values) + row // passes * count, rows(adjoints) + row * count
@@ -112,9 +114,9 @@ def unload(source: Array, nodes: Array, target: Array) -> bool:
     for direction in range(target.shape[0]):
         for sample in range(target.shape[1]):
             for row in range(target.shape[2]):
-                found = rows(source[direction, sample // LANES, row])
+                tile_nodes = rows(source[direction, sample // LANES, row])
                 for k in range(len(nodes)):
-                    value = scalars(found + nodes[k])[part + sample % LANES]
+                    value = scalars(tile_nodes + nodes[k])[part + sample % LANES]
                     target[direction, sample, row, k] = value
                     if value - value != 0:
                         check = 1.0

@@ -1,7 +1,7 @@
 """A Numba number type that holds one value for each of eight samples, in SIMD registers.
 
 A number may have an imaginary part, and a tangent that follows the product rule. The type says which
-parts exist, so absent ones cost nothing, and a kernel written once also runs on dual numbers: there it
+parts exist, so absent ones cost nothing, and a loop written once also runs on dual numbers: there it
 returns its own derivative along a direction. LLVM splits the vectors on CPUs with narrower registers.
 """
 
@@ -21,6 +21,7 @@ from pennylane_qntk.support.compat import cgutils
 from pennylane_qntk.support.numba_jit import inlined, routine
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_INDICES = ir.VectorType(ir.IntType(32), LANES)
 _ZERO = ir.Constant(_VECTOR, [0.0] * LANES)
 
 # A part is (power of i, power of the infinitesimal).
@@ -38,7 +39,7 @@ class Lanes(_WithParts):
     """A number for each lane."""
 
 
-class Rows(_WithParts):
+class RowPointer(_WithParts):
     """A pointer to consecutive `Lanes`."""
 
 
@@ -48,9 +49,9 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.ArrayType(_VECTOR, len(kind.parts)))
 
 
-@register_model(Rows)
-class _RowsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Rows) -> None:
+@register_model(RowPointer)
+class _RowPointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: RowPointer) -> None:
         super().__init__(manager, kind, _VECTOR.as_pointer())
 
 
@@ -68,13 +69,13 @@ def _unpack(context: Any, builder: Any, kind: Any, value: Any) -> Number:
         scalars = [builder.extract_value(value, k) for k in range(2)]
     else:
         scalars = [context.cast(builder, value, kind, types.float64)]
-    everywhere = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
-    return {
-        (k, 0): builder.shuffle_vector(
-            builder.insert_element(_ZERO, scalar, ir.IntType(32)(0)), _ZERO, everywhere
-        )
-        for k, scalar in enumerate(scalars)
-    }
+    firsts = (builder.insert_element(_ZERO, scalar, ir.IntType(32)(0)) for scalar in scalars)
+    everywhere = ir.Constant(_INDICES, None)
+    return {(k, 0): builder.shuffle_vector(first, _ZERO, everywhere) for k, first in enumerate(firsts)}
+
+
+def _constant(value: float) -> Any:
+    return ir.Constant(_VECTOR, [value] * LANES)
 
 
 def _pack(builder: Any, number: Number) -> Any:
@@ -103,7 +104,7 @@ def _implement(function: Any, arity: int, rule: Callable[..., Number]) -> None:
 
 
 def _operation(rule: Callable[..., Number]) -> Any:
-    """Turn ``rule(builder, *numbers)`` into a function of the numbers, for use in kernels."""
+    """Turn ``rule(builder, *numbers)`` into a function of the numbers, for use in compiled loops."""
     _implement(rule, rule.__code__.co_argcount - 1, rule)
     return rule
 
@@ -112,9 +113,8 @@ def _call(builder: Any, name: str, *vectors: Any) -> Any:
     if isinstance(builder, _NoCode):
         return _ZERO
     kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f64"), vectors
-    )
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f64")
+    return builder.call(function, vectors)
 
 
 def _negate(builder: Any, a: Number) -> Number:
@@ -172,7 +172,7 @@ def zero_like(builder: Any, a: Number) -> Number:
 
 def _shuffle(source: Callable[[int], int]) -> Any:
     """Return the operation whose lane ``k`` is lane ``source(k)`` of its two operands laid end to end."""
-    order = ir.Constant(ir.VectorType(ir.IntType(32), LANES), [source(lane) for lane in range(LANES)])
+    order = ir.Constant(_INDICES, [source(lane) for lane in range(LANES)])
     return _operation(
         lambda builder, a, b: {part: builder.shuffle_vector(a[part], b[part], order) for part in a}
     )
@@ -206,7 +206,7 @@ def sum_lanes(a: Any) -> Any:
 
 @inlined
 def trade_lanes(a: Any, b: Any, bit: int) -> tuple[Any, Any]:
-    """Swap the choice between `a` and `b` with one bit of the lane's number."""
+    """Swap the lanes of `a` whose number has `bit` with the lanes of `b` whose number lacks it."""
     if bit == 1:
         return _low_1(a, b), _high_1(a, b)
     if bit == 2:
@@ -223,11 +223,8 @@ def _redo_large_angles(builder: Any, angles: Any, result: Number) -> Number:
     """Take the lanes of ``exp(i angles)`` that are too large for `_QUARTER_TURN` from the C library."""
     if isinstance(builder, _NoCode):
         return result
-    limit = ir.Constant(_VECTOR, [_LARGEST_REDUCED] * LANES)
-    is_large, no_lanes = (
-        builder.fcmp_ordered(">", _call(builder, "fabs", angles), limit),
-        ir.IntType(LANES)(0),
-    )
+    is_large = builder.fcmp_ordered(">", _call(builder, "fabs", angles), _constant(_LARGEST_REDUCED))
+    no_lanes = ir.IntType(LANES)(0)
     slots = {part: cgutils.alloca_once_value(builder, vector) for part, vector in result.items()}
     any_large = builder.icmp_unsigned("!=", builder.bitcast(is_large, no_lanes.type), no_lanes)
     with builder.if_then(any_large, likely=False):
@@ -239,62 +236,53 @@ def _redo_large_angles(builder: Any, angles: Any, result: Number) -> Number:
 @_operation
 def exp_i(builder: Any, angle: Number) -> Number:
     """``cos(angle) + i sin(angle)``. The C library has no vector form, and eight calls cost a small gate."""
-
-    def constant(value: float) -> Any:
-        return ir.Constant(_VECTOR, [value] * LANES)
-
-    turns = _call(builder, "rint", builder.fmul(angle[0, 0], constant(2 / math.pi)))
+    turns = _call(builder, "rint", builder.fmul(angle[0, 0], _constant(2 / math.pi)))
     rest = angle[0, 0]
     for piece in _QUARTER_TURN:
-        rest = _call(builder, "fma", turns, constant(-piece), rest)
+        rest = _call(builder, "fma", turns, _constant(-piece), rest)
     square = builder.fmul(rest, rest)
     series = []
     for odd in (0, 1):
         total = _ZERO
         for k in range(8, -1, -1):
-            total = _call(
-                builder, "fmuladd", total, square, constant((-1) ** k / math.factorial(2 * k + odd))
-            )
+            coefficient = _constant((-1) ** k / math.factorial(2 * k + odd))
+            total = _call(builder, "fmuladd", total, square, coefficient)
         series.append(builder.fmul(total, rest) if odd else total)
     # Multiply by i ** turns: with turns reduced to -2..2, that is (1 - |turns|) + i turns (2 - |turns|).
-    turns = _call(
-        builder, "fmuladd", _call(builder, "rint", builder.fmul(turns, constant(0.25))), constant(-4.0), turns
-    )
+    whole_turns = _call(builder, "rint", builder.fmul(turns, _constant(0.25)))
+    turns = _call(builder, "fmuladd", whole_turns, _constant(-4.0), turns)
     size = _call(builder, "fabs", turns)
     quadrant = {
-        (0, 0): builder.fsub(constant(1.0), size),
-        (1, 0): builder.fmul(turns, builder.fsub(constant(2.0), size)),
+        (0, 0): builder.fsub(_constant(1.0), size),
+        (1, 0): builder.fmul(turns, builder.fsub(_constant(2.0), size)),
     }
     result = multiply_add(builder, quadrant, {(0, 0): series[0], (1, 0): series[1]}, {})
     result = _redo_large_angles(builder, angle[0, 0], result)
     return multiply_add(builder, result, {(1, 1): angle[0, 1]}, result) if (0, 1) in angle else result
 
 
-def _row_address(builder: Any, kind: Rows, pointer: Any, index: Any, part: int = 0) -> Any:
-    return builder.gep(
-        pointer, [builder.add(builder.mul(index, index.type(len(kind.parts))), index.type(part))]
-    )
+def _row_address(builder: Any, kind: RowPointer, pointer: Any, index: Any, part: int = 0) -> Any:
+    first = builder.mul(index, index.type(len(kind.parts)))
+    return builder.gep(pointer, [builder.add(first, index.type(part))])
 
 
 type_callable(operator.getitem)(
-    lambda _: lambda rows, index: Lanes(rows.parts) if isinstance(rows, Rows) else None
+    lambda _: lambda rows, index: Lanes(rows.parts) if isinstance(rows, RowPointer) else None
 )
 type_callable(operator.setitem)(
-    lambda _: lambda rows, index, value: types.none if isinstance(rows, Rows) else None
+    lambda _: lambda rows, index, value: types.none if isinstance(rows, RowPointer) else None
 )
-type_callable(operator.add)(lambda _: lambda rows, count: rows if isinstance(rows, Rows) else None)
+type_callable(operator.add)(lambda _: lambda rows, count: rows if isinstance(rows, RowPointer) else None)
 
 
-@lower_builtin(operator.getitem, Rows, types.Integer)
+@lower_builtin(operator.getitem, RowPointer, types.Integer)
 def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    kind = signature.args[0]
-    addresses = {
-        part: _row_address(builder, kind, values[0], values[1], k) for k, part in enumerate(kind.parts)
-    }
+    kind, (pointer, index) = signature.args[0], values
+    addresses = {part: _row_address(builder, kind, pointer, index, k) for k, part in enumerate(kind.parts)}
     return _pack(builder, {part: builder.load(address, align=8) for part, address in addresses.items()})
 
 
-@lower_builtin(operator.setitem, Rows, types.Integer, types.Any)
+@lower_builtin(operator.setitem, RowPointer, types.Integer, types.Any)
 def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind = signature.args[0]
     number = _unpack(context, builder, signature.args[2], values[2])
@@ -305,7 +293,7 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-@lower_builtin(operator.add, Rows, types.Integer)
+@lower_builtin(operator.add, RowPointer, types.Integer)
 def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return _row_address(builder, signature.args[0], *values)
 
@@ -315,17 +303,16 @@ def rows(_: Any, array: Any) -> Any:
     """Point at the start of a contiguous array of `PLAIN` or `DUAL` rows."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(
-            context.make_array(array)(context, builder, values[0]).data, _VECTOR.as_pointer()
-        )
+        start = context.make_array(array)(context, builder, values[0]).data
+        return builder.bitcast(start, _VECTOR.as_pointer())
 
-    return Rows((0, t) for t in range(len(array.dtype.fields)))(array), emit
+    return RowPointer((0, t) for t in range(len(array.dtype.fields)))(array), emit
 
 
 @intrinsic
 def as_complex(_: Any, pointer: Any) -> Any:
     """Read pairs of real rows as complex ones."""
-    kind = Rows((i, t) for i in (0, 1) for _, t in pointer.parts)
+    kind = RowPointer((i, t) for i in (0, 1) for _, t in pointer.parts)
     return kind(pointer), lambda context, builder, signature, values: values[0]
 
 
@@ -348,12 +335,11 @@ def is_zero(_: Any, number: Any) -> Any:
     """Whether every part is zero in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        found = mask = ir.IntType(LANES)(0)
+        nonzero = no_lanes = ir.IntType(LANES)(0)
         for vector in _unpack(context, builder, number, values[0]).values():
-            found = builder.or_(
-                found, builder.bitcast(builder.fcmp_unordered("!=", vector, _ZERO), mask.type)
-            )
-        return builder.icmp_unsigned("==", found, mask)
+            differs = builder.fcmp_unordered("!=", vector, _ZERO)
+            nonzero = builder.or_(nonzero, builder.bitcast(differs, no_lanes.type))
+        return builder.icmp_unsigned("==", nonzero, no_lanes)
 
     return types.boolean(number), emit
 

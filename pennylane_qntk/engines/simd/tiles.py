@@ -1,4 +1,4 @@
-"""Arrays of tiles: eight samples side by side, as the kernels read them."""
+"""Arrays of tiles: eight samples side by side, as the compiled loops read them."""
 
 import math
 import threading

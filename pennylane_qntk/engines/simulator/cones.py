@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pennylane_qntk.engines.simulator.lowering import Channel, Primitive, Wire
-from pennylane_qntk.engines.simulator.observables import PauliSum, support
+import pennylane as qp
 
+from pennylane_qntk.engines.simulator.lowering import Channel, Primitive, Wire
+
+# A measurement, and the nodes of its outcomes.
 Measured = tuple[Any, range]
 
 # A state this small costs less than the bookkeeping for its parts.
@@ -16,7 +18,29 @@ _UNSPLIT_AMPLITUDES = 2**8
 _OVERHEAD_AMPLITUDES = 32
 
 
+class PauliSum:
+    """The expectation of Pauli words times real weights."""
+
+    def __init__(self, words: dict[Any, float]) -> None:
+        self.words = words
+        self.wires = list(dict.fromkeys(wire for word in words for wire in word))
+
+
+def as_pauli_sum(measurement: Any) -> Any:
+    words = measurement.obs.pauli_rep if isinstance(measurement, qp.measurements.ExpectationMP) else None
+    return measurement if words is None else PauliSum({word: complex(c).real for word, c in words.items()})
+
+
+def support(measurement: Any) -> list[tuple[Wire, bool]]:
+    """Return the measured wires, each with whether (a term of) the measurement is diagonal on it."""
+    if type(measurement) is PauliSum:
+        return [(wire, letter == "Z") for word in measurement.words for wire, letter in word.items()]
+    return [(wire, isinstance(measurement, qp.measurements.ProbabilityMP)) for wire in measurement.wires]
+
+
 class Cone(NamedTuple):
+    """The primitives that some measurements can see."""
+
     primitives: list[Primitive]
     wires: list[Wire]  # those that need a place in the state
     is_mixed: bool
@@ -41,9 +65,9 @@ class Cones:
                 self._on_wire[wire].append(k)
 
     def of(self, measurements: Iterable[Measured]) -> Cone:
-        """Drop what commutes with the measurements, noting the wires on which they are diagonal."""
+        """Return the cone of `measurements`, without the primitives that commute with them."""
         supports = [pair for measurement, _ in measurements for pair in support(measurement)]
-        general = {wire for wire, is_diagonal in supports if not is_diagonal}
+        off_diagonal = {wire for wire, is_diagonal in supports if not is_diagonal}
         seen: set[Wire] = set()
         waiting: list[int] = []
 
@@ -60,16 +84,18 @@ class Cones:
         kept, last = [], None
         while waiting:
             k = -heapq.heappop(waiting)
-            primitive = self._primitives[k]
-            if k != last and not (seen.isdisjoint(primitive.changes) and general.isdisjoint(primitive.reads)):
+            if k == last:  # it was reached on several wires
+                continue
+            primitive, last = self._primitives[k], k
+            if not (seen.isdisjoint(primitive.changes) and off_diagonal.isdisjoint(primitive.reads)):
                 kept.append(primitive)
-                if not (primitive.only_flips and general.isdisjoint(primitive.wires)):
-                    general.update(primitive.changes)
+                if not (primitive.only_flips and off_diagonal.isdisjoint(primitive.wires)):
+                    off_diagonal.update(primitive.changes)
                 reach(primitive.wires, k)
-            last = k
         return self.holding(kept[::-1], measured)
 
     def holding(self, primitives: list[Primitive], measured: Iterable[Wire]) -> Cone:
+        """Return the cone that keeps all of `primitives`."""
         changed = (wire for primitive in primitives for wire in primitive.changes)
         is_mixed = any(type(primitive.steps[0]) is Channel for primitive in primitives)
         return Cone(primitives, list(dict.fromkeys([*self._prepared, *changed, *measured])), is_mixed)
@@ -107,9 +133,8 @@ def _nest(pieces: Sequence[tuple[Cone, Measured]]) -> list[list[Measured]]:
     holders: dict[Wire, list[tuple[set[Wire], list[Measured]]]] = defaultdict(list)
     for cone, piece in sorted(pieces, key=lambda pair: -len(pair[0].wires)):
         wires = set(cone.wires)
-        group = (
-            next((group for own, group in holders[cone.wires[-1]] if wires <= own), None) if wires else None
-        )
+        candidates = holders[cone.wires[-1]] if wires else ()
+        group = next((group for held, group in candidates if wires <= held), None)
         if group is None:
             groups.append(group := [])
             for wire in wires:

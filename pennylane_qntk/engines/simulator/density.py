@@ -30,10 +30,10 @@ def columns(wires: Sequence[Wire]) -> list[Wire]:
 
 
 def doubled(primitive: Primitive) -> Primitive:
-    """A gate acts on the rows, and its complex conjugate on the columns. A channel acts on both at once."""
+    """Return `primitive` on a density matrix: a gate on the rows and its conjugate on the columns."""
     steps: list[Any] = []
     for step in primitive.steps:
-        if type(step) is Channel:
+        if type(step) is Channel:  # acts on both at once
             both = sum(np.kron(kraus, kraus.conj()) for kraus in step.operators)
             steps.append(Matrix([*step.targets, *columns(step.targets)], (), both))
         else:
@@ -48,9 +48,7 @@ def _conjugate(step: Any) -> Any:
         return Flip(Column(step.target), controls)
     if type(step) is Matrix:
         return Matrix(columns(step.targets), controls, step.entries.conj())
-    factors = [
-        factor if factor.axis == Y else factor._replace(scale=-factor.scale) for factor in step.factors
-    ]
-    return (
-        Phase(controls, factors) if type(step) is Phase else Rotation(Column(step.target), controls, factors)
-    )
+    factors = [f if f.axis == Y else f._replace(scale=-f.scale) for f in step.factors]
+    if type(step) is Phase:
+        return Phase(controls, factors)
+    return Rotation(Column(step.target), controls, factors)

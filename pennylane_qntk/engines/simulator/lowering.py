@@ -76,6 +76,7 @@ class Primitive(NamedTuple):
 
 
 def is_native(op: Any) -> bool:
+    """Whether `Lowering` takes `op` without a decomposition."""
     return type(op) in _RULES or (_is_controlled(op) and is_native(op.base))
 
 
@@ -106,15 +107,13 @@ class Lowering:
         self._global_phase: list[Factor] = []
 
     def add(self, gate: Gate, controls: Controls = ()) -> None:
-        op = gate.op
+        op, wires = gate.op, gate.op.wires.labels
         if rule := _RULES.get(type(op)):
-            rule(self, op, op.wires.labels, controls, *gate.parameters)
+            rule(self, op, wires, controls, *gate.parameters)
         elif isinstance(op, qp.operation.Channel):
-            self.channel(
-                [np.asarray(kraus, complex) for kraus in in_numpy(op).kraus_matrices()], op.wires.labels
-            )
+            self.channel([np.asarray(kraus, complex) for kraus in in_numpy(op).kraus_matrices()], wires)
         elif isinstance(op, qp.QubitUnitary):
-            self.matrix(np.asarray(gate.parameters[0], complex), op.wires.labels, controls)
+            self.matrix(np.asarray(gate.parameters[0], complex), wires, controls)
         else:
             inner = tuple(zip(op.control_wires.labels, map(bool, op.control_values), strict=True))
             self.add(Gate(op.base, gate.parameters), controls + inner)
@@ -165,7 +164,7 @@ class Lowering:
         self.flip(a, ((b, True),))
 
     def pauli_rotation(self, word: str, wires: Sequence[Wire], controls: Controls, angle: Any) -> None:
-        """CNOTs, which are free, gather the word's X part on one wire and its Z part on another."""
+        """Rotate about a Pauli word. Free CNOTs gather its X part on one wire and its Z part on another."""
         letters = {wire: letter for wire, letter in zip(wires, word, strict=True) if letter != "I"}
         if not letters:
             return self.phase(controls, angle, -0.5)
@@ -174,19 +173,15 @@ class Lowering:
             return self.rotate(wire, controls, Factor("XYZ".index(letter), angle))
         flipped = [wire for wire, letter in letters.items() if letter != "Z"]
         signed = [wire for wire, letter in letters.items() if letter != "X" and wire not in flipped[:1]]
-        gather = [_cnot(flipped[0], wire) for wire in flipped[1:]] + [
-            _cnot(wire, signed[0]) for wire in signed[1:]
-        ]
+        gather = [_cnot(flipped[0], wire) for wire in flipped[1:]]
+        gather += [_cnot(wire, signed[0]) for wire in signed[1:]]
         core: list[Any]
         if flipped:
             ys = word.count("Y")
+            axis, scale = Y if ys % 2 else X, (-1) ** (ys // 2)
             branches = [(((signed[0], odd),), 1 - 2 * odd) for odd in (False, True)] if signed else [((), 1)]
             core = [
-                Rotation(
-                    flipped[0],
-                    controls + parity,
-                    [Factor(Y if ys % 2 else X, angle, sign * (-1) ** (ys // 2))],
-                )
+                Rotation(flipped[0], controls + parity, [Factor(axis, angle, sign * scale)])
                 for parity, sign in branches
             ]
         else:

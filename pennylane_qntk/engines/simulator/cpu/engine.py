@@ -58,9 +58,7 @@ class SimulatorEngine(Engine):
 
     def __init__(self, program: Program) -> None:
         self.program, self.chain_rule = program, ChainRule(program, reuses_memory=True)
-        self._simulations = [
-            each for circuit in program.circuits for each in simulations(circuit, program.one)
-        ]
+        self._simulations = [each for c in program.circuits for each in simulations(c, program.one)]
         self._largest = max(self._simulations, key=lambda each: each.cone.amplitudes, default=None)
         self._begin(is_spread=False)
 
@@ -98,9 +96,8 @@ class SimulatorEngine(Engine):
         return cost._replace(memory=cost.memory * max(1, min(CORES, max_memory // cost.memory)))
 
     def batch_size(self, task: Task, max_memory: int) -> int:
-        seconds = (
-            self._cost_if_it_fits(task.request, len(task.data), max_memory).seconds * task.direction_count
-        )
+        cost = self._cost_if_it_fits(task.request, len(task.data), max_memory)
+        seconds = cost.seconds * task.direction_count
         return LANES * max(1, int(min(_CHUNK_SECONDS / seconds, len(task.data) / _FEWEST_CHUNKS) / LANES))
 
     def evaluate(self, task: Task, max_memory: int, progress: Progress, shares_machine: bool = False) -> None:
@@ -122,17 +119,16 @@ class SimulatorEngine(Engine):
                 self.chain_rule.apply(part, request, lambda _: self)
             return part.direction_count * len(part.data)
 
-        pieces = [
-            (d, s) for s in slices(samples, split.samples) for d in slices(directions, split.directions)
-        ]
+        along = slices(directions, split.directions)
+        pieces = [(d, s) for s in slices(samples, split.samples) for d in along]
         run_all(work, pieces, split.threads, progress, split.is_long)
 
     def measure(self, values: Array) -> None:
-        """As in `Sweep`."""
+        """Fill the nodes of the outcomes, as a `Sweep` does."""
         self.pull_back(values, np.empty((0, 0, 0, 0), values.dtype), True)
 
     def pull_back(self, values: Array, adjoints: Array, measure: bool) -> None:
-        """As in `Sweep`."""
+        """Carry `adjoints` from outcomes to angles, as a `Sweep` does."""
         for tables in self._tables:
             scratch = reuse("states", (scratch_rows(tables, adjoints.shape[2]),), values.dtype)
             if not sweep(tables, values, adjoints, scratch, measure, this_thread.halt):
@@ -158,13 +154,13 @@ class SimulatorEngine(Engine):
         return twin
 
     def _evaluate_spread(self, task: Task, max_memory: int, progress: Progress, shares_machine: bool) -> None:
-        for start in range(0, len(task.data), _SPREAD_SAMPLES):
-            chosen = np.arange(start, min(start + _SPREAD_SAMPLES, len(task.data)))
+        for samples in slices(len(task.data), _SPREAD_SAMPLES):
+            chosen = np.arange(samples.start, samples.stop)
             repeated = task.part(slice(None), chosen.repeat(LANES))
             try:
                 self._spread.evaluate(repeated, max_memory, Progress(0, False), shares_machine)
             except NotFinite as error:
-                raise NotFinite(start + error.args[0] // LANES) from None
+                raise NotFinite(samples.start + error.args[0] // LANES) from None
             for result, in_all_lanes in zip(task.results, repeated.results, strict=True):
                 if result is not None and in_all_lanes is not None:
                     result[:, chosen] = in_all_lanes[:, ::LANES]
@@ -174,10 +170,8 @@ class SimulatorEngine(Engine):
         cost, tiles = self._cost_if_it_fits(request, samples, max_memory), -(-samples // LANES)
         worthwhile = int(cost.seconds * directions * tiles * LANES / _THREAD_SECONDS)
         threads = max(1, min(cores, max_memory // cost.memory, worthwhile))
-        size = (
-            min(_PIECE_BYTES / self.chain_rule.sample_bytes(request), _PIECE_SECONDS / cost.seconds) / LANES
-        )
-        pieces = threads * math.ceil(directions * tiles / max(1, int(size)) / threads)
+        fitting = min(_PIECE_BYTES / self.chain_rule.sample_bytes(request), _PIECE_SECONDS / cost.seconds)
+        pieces = threads * math.ceil(directions * tiles / max(1, int(fitting / LANES)) / threads)
         size = math.ceil(directions * tiles / pieces)
         is_long = size * LANES * cost.seconds > _LONG_PIECE_SECONDS
         return _Split(threads, max(1, size // tiles), min(size, tiles) * LANES, is_long)
@@ -187,12 +181,8 @@ class _Evaluation:
     """The simulator's sweeps, between plain arrays."""
 
     def __init__(self, engine: SimulatorEngine, angles: Array) -> None:
-        self._engine, self._program, self._angles, self._samples = (
-            engine,
-            engine.program,
-            angles,
-            angles.shape[2],
-        )
+        self._engine, self._program = engine, engine.program
+        self._angles, self._samples = angles, angles.shape[2]
 
     def outcomes(self) -> Array:
         self._engine.measure(values := self._as_nodes(self._angles, self._program.angle_nodes))
@@ -204,12 +194,8 @@ class _Evaluation:
         return read_nodes(adjoints, self._program.angle_nodes, self._samples)
 
     def _as_nodes(self, plain: Array, nodes: Array) -> Array:
-        shape = (
-            plain.shape[1],
-            -(-self._samples // LANES),
-            *plain.shape[3:-1],
-            self._program.arithmetic.nodes,
-        )
+        tiles = -(-self._samples // LANES)
+        shape = (plain.shape[1], tiles, *plain.shape[3:-1], self._program.arithmetic.nodes)
         rows = allocate(shape, DUAL if len(plain) > 1 else PLAIN)
         rows[...] = 0
         add_to_nodes(rows, nodes, plain)

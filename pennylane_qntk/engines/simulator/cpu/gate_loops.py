@@ -74,6 +74,7 @@ def _rotate(ket: Any, i: int, flip: int, masks: Array, span: int, count: int, a:
 def _unrotate(
     ket: Any, bra: Any, i: int, flip: int, masks: Array, span: int, count: int, a: Any, b: Any
 ) -> tuple[Any, Any, Any]:
+    """Undo a rotation on `ket` and `bra`, and return its torque."""
     x = y = z = zero_like(real(a))
     a, b = conjugate(a), -b
     for step in range(1, count + 1):
@@ -100,6 +101,7 @@ def _multiply(
     spare: Any,
     adjoint: bool,
 ) -> None:
+    """Apply the sparse matrix ``entries[first:stop]``, or its `adjoint`."""
     slots, width = operation.slots, operation.flip
     for step in range(1, (1 << operation.rank) + 1):
         for slot in range(width):
@@ -132,6 +134,7 @@ def copy_block(operation: Any, block: int, masks: Array, source: Any, target: An
 
 @routine
 def apply(operation: Any, block: int, masks: Array, entries: Array, gate: Any, ket: Any, spare: Any) -> None:
+    """Move a block of `ket` to after the operation."""
     i, flip, span, count = block ^ operation.start, operation.flip, operation.span, 1 << operation.rank
     a, b = gate[0], gate[1]
     if operation.kind == MATRIX:

@@ -13,8 +13,8 @@ def in_passes(primitives: Sequence[Primitive], started: Iterable[Wire], width: i
     """
     wires = [primitive.wires for primitive in primitives]
     queues: dict[Wire, deque[int]] = defaultdict(deque)
-    for k, own in enumerate(wires):
-        for wire in own:
+    for k, touched in enumerate(wires):
+        for wire in touched:
             queues[wire].append(k)
 
     def is_ready(k: int) -> bool:

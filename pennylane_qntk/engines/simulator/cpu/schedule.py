@@ -3,22 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.amplitudes import Amplitudes
 from pennylane_qntk.circuits.gates import Gate, expand
-from pennylane_qntk.circuits.parameters import trains
 from pennylane_qntk.circuits.program import Circuit
 from pennylane_qntk.circuits.whole_state import Density
-from pennylane_qntk.engines.simulator.cones import Cone, Cones, Measured
-from pennylane_qntk.engines.simulator.cpu import tables as t
+from pennylane_qntk.engines.simulator.cones import Cone, Cones, Measured, PauliSum, as_pauli_sum
 from pennylane_qntk.engines.simulator.cpu.ordering import in_passes
 from pennylane_qntk.engines.simulator.cpu.spread import LANE_WIRES, with_trades
-from pennylane_qntk.engines.simulator.cpu.writer import Writer, join
+from pennylane_qntk.engines.simulator.cpu.tables import Tables
+from pennylane_qntk.engines.simulator.cpu.writer import Writer
 from pennylane_qntk.engines.simulator.density import columns, doubled
 from pennylane_qntk.engines.simulator.lowering import Lowering, is_native
-from pennylane_qntk.engines.simulator.observables import PauliSum, as_pauli_sum
 
 # A block of the state and of its gradient, 2 ** 8 amplitudes each, is about the size of an L1 cache.
 BLOCK_WIRES = 8
@@ -38,53 +35,34 @@ class Simulation:
             and all(type(measurement) is PauliSum for measurement, _ in measurements)
         )
 
-    def tables(self, spread: bool) -> t.Tables:
+    def tables(self, spread: bool) -> Tables:
+        """Lay the simulation out, with one sample to a tile if `spread` and if that is possible."""
         primitives, wires, is_mixed = self.cone
-        writer, width, spread = Writer(self.one), BLOCK_WIRES, spread and self.can_spread
-        trains_initial = bool(self.initial and trains(self.initial.parameters))
-        amplitudes = writer.prepare(self.initial, is_mixed, trains_initial)
+        writer, width = Writer(self.initial, is_mixed, self.one), BLOCK_WIRES
         if is_mixed:
             primitives, wires = list(map(doubled, primitives)), wires + columns(wires)
-        if spread:
+        if spread and self.can_spread:
             width += LANE_WIRES
-            lanes, primitives = with_trades(
-                [p for own in in_passes(primitives, (), width) for p in own], wires
-            )
+            ordered = [primitive for group in in_passes(primitives, (), width) for primitive in group]
+            lanes, primitives = with_trades(ordered, wires)
             writer.frame.lanes = {wire: 1 << k for k, wire in enumerate(lanes)}
-        for own in in_passes(primitives, [*writer.frame.masks, *writer.frame.lanes], width):
-            writer.add_pass(own)
+        for group in in_passes(primitives, [*writer.frame.masks, *writer.frame.lanes], width):
+            writer.add_pass(group)
         writer.frame.include(wire for wire in wires if wire not in writer.frame.lanes)
-        outcomes, terms, signs = writer.observe(self.measurements, is_mixed)
-        operations = np.array(writer.operations, t.OPERATION)
-        first_trained = next(iter(np.flatnonzero(operations["trains"])), len(operations))
-        return t.Tables(
-            1 << len(writer.frame.masks),
-            int(operations["flip"][operations["kind"] == t.MATRIX].max(initial=0)),
-            -1 if trains_initial else int(first_trained),
-            writer.backups,
-            spread,
-            np.array(writer.masks, np.int64),
-            np.array(writer.passes, t.PASS),
-            operations,
-            np.array(writer.factors, t.FACTOR),
-            join(writer.entries, t.ENTRY),
-            amplitudes,
-            outcomes,
-            terms,
-            signs,
-        )
+        return writer.finish(self.measurements)
 
 
 def simulations(circuit: Circuit, one: int) -> list[Simulation]:
+    """Return a simulation for each basis and light cone of a circuit."""
     gates = circuit.gates
     initial = gates[0] if gates and isinstance(gates[0].op, qp.StatePrep) else None
-    shared = [(as_pauli_sum(m), nodes) for m, nodes in circuit.measurements if not _has_own_basis(m)]
+    shared = [(as_pauli_sum(m), nodes) for m, nodes in circuit.measurements if not _changes_basis(m)]
     bases: list[tuple[list[Gate], list[Measured]]] = [([], shared)] * bool(shared) + [
         (expand(m.diagonalizing_gates(), is_native), [(m, nodes)])
         for m, nodes in circuit.measurements
-        if _has_own_basis(m)
+        if _changes_basis(m)
     ]
-    found = []
+    runs = []
     for rotations, measurements in bases:
         lowering = Lowering()
         for gate in [*gates[initial is not None :], *rotations]:
@@ -98,9 +76,9 @@ def simulations(circuit: Circuit, one: int) -> list[Simulation]:
             parts = [(cones.holding(primitives, first.wires)._replace(is_mixed=True), measurements)]
         else:
             parts = cones.split(measurements)
-        found += [Simulation(initial, cone, own, one) for cone, own in parts]
-    return found
+        runs += [Simulation(initial, cone, measured, one) for cone, measured in parts]
+    return runs
 
 
-def _has_own_basis(measurement: Any) -> bool:
+def _changes_basis(measurement: Any) -> bool:
     return isinstance(measurement, qp.measurements.ProbabilityMP) and measurement.obs is not None

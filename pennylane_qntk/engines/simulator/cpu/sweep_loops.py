@@ -28,12 +28,10 @@ _STAGGER = 17
 
 
 def scratch_rows(tables: Tables, passes: int) -> int:
-    """The rows that `sweep` needs: the states and their backups, and a few for each gate and outcome."""
+    """Count the rows that `sweep` needs: states and their backups, and a few for each gate and outcome."""
     states = 1 + min(passes, 2) + tables.backups * (passes > 0)
-    small = (
-        7 * len(tables.operations) + 2 * len(tables.factors) + 2 * tables.widest_matrix + len(tables.outcomes)
-    )
-    return small + LANES + 2 * states * (tables.size + _STAGGER)
+    gates = 7 * len(tables.operations) + 2 * len(tables.factors) + 2 * tables.widest_matrix
+    return gates + len(tables.outcomes) + LANES + 2 * states * (tables.size + _STAGGER)
 
 
 @inlined
@@ -59,12 +57,8 @@ def _observe(
     for t in range(outcome.first, outcome.stop):
         term = tables.terms[t]
         left, right, span, first, stop = term.left, term.right, term.span, term.first, term.stop
-        lane_flip, lane_sign, mask, leading = (
-            term.lane_flip,
-            term.lane_sign,
-            signs[first].mask,
-            signs[first].value,
-        )
+        lane_flip, lane_sign = term.lane_flip, term.lane_sign
+        mask, leading = signs[first].mask, signs[first].value
         i = 0
         for step in range(1, (1 << term.rank) + 1):
             if is_set(halt):
@@ -97,8 +91,8 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
     size, masks, operations, entries = tables.size, tables.masks, tables.operations, tables.entries
     passes, count = adjoints.shape[2], values.shape[2]
     lane_signs = rows(scratch)
-    found = lane_signs + LANES
-    torques = found + len(tables.outcomes)
+    measured = lane_signs + LANES
+    torques = measured + len(tables.outcomes)
     gates = as_complex(torques + 3 * len(operations))
     turns = gates + 2 * len(operations)
     spare = turns + len(tables.factors)
@@ -138,7 +132,7 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
             final[i] = ket[i]
 
         for k in range(len(tables.outcomes)):
-            found[k] = 0.0
+            measured[k] = 0.0
         backward, rewound = passes > 0, False
         for output in range(max(passes, 1)):
             adjoint = rows(adjoints) + (tile * passes + output) * count
@@ -154,7 +148,7 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
                     for i in range(size if rewound else 0):
                         ket[i] = final[i]
                     seeded = rewound = True
-                found[k] = _observe(outcome, tables, lane_signs, ket, bra, cotangent, backward, halt)
+                measured[k] = _observe(outcome, tables, lane_signs, ket, bra, cotangent, backward, halt)
             if not seeded:
                 continue
 
@@ -183,5 +177,5 @@ def sweep(tables: Tables, values: Array, adjoints: Array, scratch: Array, measur
                 adjoint[amplitude.node] = multiply_add(gain, nodes[amplitude.other], adjoint[amplitude.node])
                 adjoint[amplitude.other] = multiply_add(gain, nodes[amplitude.node], adjoint[amplitude.other])
         for k in range(len(tables.outcomes) if measure else 0):
-            nodes[tables.outcomes[k].node] = nodes[tables.outcomes[k].node] + found[k]
+            nodes[tables.outcomes[k].node] = nodes[tables.outcomes[k].node] + measured[k]
     return not is_set(halt)

@@ -1,4 +1,4 @@
-"""The tables that describe a circuit to the kernels. A circuit is data, so nothing is compiled for it.
+"""The tables that describe a circuit to the compiled loops. It is data, so nothing is compiled for it.
 
 A *span* is a range of `masks` that generates a set of addresses by XOR; see `frame.Frame`.
 """
@@ -39,6 +39,8 @@ SIGN = _record("mask", value=np.complex128)
 
 
 class Tables(NamedTuple):
+    """One simulation. Its state has `size` amplitudes; `first_trained` is -1 if the initial state trains."""
+
     size: int
     widest_matrix: int
     first_trained: int

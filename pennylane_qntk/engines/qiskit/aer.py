@@ -1,7 +1,8 @@
 """Samplers for Aer devices: one on the compiled simulator, and one on Aer itself."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,8 @@ from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.engines.qiskit import noisy_gates
 from pennylane_qntk.engines.qiskit.conversion import Transpiled, Transpiler, counts_of, measured_qubits
 from pennylane_qntk.engines.qiskit.noise import Noise, Step, active_qubits, steps_of
-from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.shifts.rules import runs_as_written
-from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, Prepared, Sampler, draw
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, LocalSampler, Prepared, draw
 from pennylane_qntk.support import compat
 from pennylane_qntk.support.arrays import Array
 
@@ -34,9 +34,6 @@ _MAX_DRAWN_WIRES = 12
 # Rough, and used only to size the batches.
 _SECONDS_PER_GATE = 3e-6
 _SECONDS_PER_AMPLITUDE = 2e-9
-
-# From points, a random stream and a memory limit.
-Run = Callable[[Array, np.random.Generator, int], Counts]
 
 
 def _shifts_whole(op: Any) -> bool:
@@ -54,7 +51,7 @@ NOISY_TARGET = Target(_shifts_whole, defers=False)
 
 
 class AerSetup(NamedTuple):
-    """`options` are Aer's run options. `random` is the device's own stream, if it is seeded."""
+    """What simulating an Aer device takes. `options` are Aer's, and `random` a seeded device's stream."""
 
     transpiler: Transpiler
     noise: Noise
@@ -87,7 +84,9 @@ def plugin_setup(device: Any, folds: bool, same_qubits: bool) -> AerSetup | None
     return AerSetup(transpiler, noise, options, None if seed is None else np.random.default_rng(seed))
 
 
-class _LocalSampler(Sampler):
+class _TranspilingSampler(LocalSampler):
+    """Transpiles as an Aer device does, and leaves the simulation to a subclass."""
+
     def __init__(self, setup: AerSetup) -> None:
         self._setup, self.device_stream = setup, setup.random
 
@@ -99,32 +98,21 @@ class _LocalSampler(Sampler):
     ) -> Prepared:
         return self._prepare(self._setup.transpiler.calibration(qubits, ones), shots)
 
-    def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
-        random, memory = context.stream(self.device_stream), context.options.memory_limit()
-        return [prepared.payload(points, random, memory) for prepared, points in work]
-
-    def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
-        return 0
-
     def _prepare(self, transpiled: Transpiled, shots: int | None) -> Prepared:
         steps = steps_of(transpiled.circuit)
-        run, seconds, size = self._runner(transpiled, steps, shots)
+        prepared = self._simulation(transpiled, steps, shots)
         self._setup.noise.warn_of_gaps(steps)
-        return Prepared(run, transpiled.qubits, shots, seconds, size + 8 * len(transpiled.columns))
+        return prepared._replace(size=prepared.size + 8 * len(transpiled.columns))
 
     @abc.abstractmethod
-    def _runner(
-        self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None
-    ) -> tuple[Run, float, int]:
-        """Return the function that runs points, and the seconds and bytes that each takes."""
+    def _simulation(self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None) -> Prepared:
+        """Prepare a transpiled circuit. The size leaves out its parameters."""
 
 
-class CompiledAerSampler(_LocalSampler):
+class CompiledAerSampler(_TranspilingSampler):
     """Draws shots from the probabilities that Aer's density matrix would give."""
 
-    def _runner(
-        self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None
-    ) -> tuple[Run, float, int]:
+    def _simulation(self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None) -> Prepared:
         noise = self._setup.noise
         if self._setup.method not in _EXACT_METHODS:
             raise Unsupported(f"the device uses Aer's method {self._setup.method!r}")
@@ -134,15 +122,13 @@ class CompiledAerSampler(_LocalSampler):
             probabilities = simulator(points[:, transpiled.columns], memory)
             return draw(noise.read_out(probabilities, transpiled.qubits), shots, random)
 
-        return run, simulator.cost.seconds, 64 << len(transpiled.qubits)
+        return Prepared(run, transpiled.qubits, shots, simulator.cost.seconds, 64 << len(transpiled.qubits))
 
 
-class AerSampler(_LocalSampler):
+class AerSampler(_TranspilingSampler):
     """Runs on Aer: for exact probabilities where they are asked for or cheaper, and otherwise for shots."""
 
-    def _runner(
-        self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None
-    ) -> tuple[Run, float, int]:
+    def _simulation(self, transpiled: Transpiled, steps: Sequence[Step], shots: int | None) -> Prepared:
         noise, qubits = self._setup.noise, transpiled.qubits
         active, mixes = len(active_qubits(steps)), noise.mixes(steps)
         bits = active * (1 + mixes)
@@ -153,11 +139,8 @@ class AerSampler(_LocalSampler):
             and len(qubits) <= _MAX_DRAWN_WIRES
             and (not mixes or 2**active <= shots)
         ):
-            return (
-                lambda points, random, _: self._shots(transpiled, points, shots, random),
-                seconds,
-                16 * shots * len(qubits),
-            )
+            run_shots = functools.partial(self._shots, transpiled, shots)
+            return Prepared(run_shots, qubits, shots, seconds, 16 * shots * len(qubits))
         if bits > _MAX_EXACT_BITS:
             raise Refused(
                 f"shots=None asks for exact probabilities, but the circuit has {active} active qubits "
@@ -171,21 +154,19 @@ class AerSampler(_LocalSampler):
                 parts.append(noise.read_out(self._probabilities(circuit, values, read), read))
             return draw(np.concatenate(parts), shots, random)
 
-        return run, seconds, (64 << len(qubits)) + 500 * len(steps)
+        return Prepared(run, qubits, shots, seconds, (64 << len(qubits)) + 500 * len(steps))
 
     def _shots(
-        self, transpiled: Transpiled, points: Array, shots: int, random: np.random.Generator
+        self, transpiled: Transpiled, shots: int, points: Array, random: np.random.Generator, memory: int
     ) -> Counts:
-        """One run for each point: within a run, Aer's seeds for the shots of its circuits overlap."""
+        """Run Aer once for each point, since within a run the seeds of its circuits' shots overlap."""
         results = []
         for circuit, values in transpiled.batches(points):
             simulator = self._simulator(steps_of(circuit))
             for row in values:
                 seed = int(random.integers(1 << 62))
-                result = _result(
-                    simulator.run(circuit.assign_parameters(row), shots=shots, seed_simulator=seed)
-                )
-                results.append(BitArray.from_counts(result.get_counts(), circuit.num_clbits))
+                job = simulator.run(circuit.assign_parameters(row), shots=shots, seed_simulator=seed)
+                results.append(BitArray.from_counts(_result(job).get_counts(), circuit.num_clbits))
         return counts_of(results)
 
     def _probabilities(self, circuit: Any, values: Array, qubits: Sequence[int]) -> Array:
@@ -198,7 +179,7 @@ class AerSampler(_LocalSampler):
             for step in steps
         ):
             bound = [circuit.assign_parameters(row) for row in values]
-            return np.concatenate([self._probabilities(own, values[:1, :0], qubits) for own in bound])
+            return np.concatenate([self._probabilities(each, values[:1, :0], qubits) for each in bound])
         active, unmeasured = active_qubits(steps), circuit.copy_empty_like()
         unmeasured.global_phase = 0
         for step in steps:
@@ -206,14 +187,13 @@ class AerSampler(_LocalSampler):
                 if (error := noise.error("measure", step.qubits)) is not None:
                     unmeasured.append(error.to_quantumchannel().to_instruction(), step.qubits)
             elif active.issuperset(step.qubits):
-                unmeasured.append(
-                    step.operation if step.operation.name in known else _unitary(step), step.qubits
-                )
+                operation = step.operation if step.operation.name in known else _unitary(step)
+                unmeasured.append(operation, step.qubits)
         unmeasured.append(SaveProbabilities(len(qubits)), qubits[::-1])
         used = set(unmeasured.parameters)
-        binds = {own: values[:, k].tolist() for k, own in enumerate(circuit.parameters) if own in used}
+        binds = {p: values[:, k].tolist() for k, p in enumerate(circuit.parameters) if p in used}
         result = _result(simulator.run(unmeasured, parameter_binds=[binds] if binds else None, shots=1))
-        rows = np.array([own.data.probabilities for own in result.results])
+        rows = np.array([experiment.data.probabilities for experiment in result.results])
         return np.broadcast_to(rows, (len(values), rows.shape[1]))
 
     def _simulator(self, steps: Sequence[Step], **overrides: Any) -> Any:
@@ -222,7 +202,7 @@ class AerSampler(_LocalSampler):
 
 
 def _unitary(step: Step) -> Any:
-    """Stand in for a gate that a method lacks. The label keeps its noise."""
+    """Return a gate that Aer's method lacks as a matrix. The label keeps its noise."""
     operation = step.operation
     if operation.name == "initialize":  # always first, so there is nothing to reset
         operation = StatePreparation(operation.params)

@@ -91,7 +91,7 @@ class Transpiler:
         if self._options.get("seed_transpiler") is None:
             self._options["seed_transpiler"] = 0
         try:
-            self._key: Hashable = (_describe(backend), fingerprint(dict(options)), blind)
+            self._key: Hashable = (_backend_key(backend), fingerprint(dict(options)), blind)
         except Opaque:
             fall_back("transpiled at every call", "a transpiler option could change unnoticed")
             self._key = None
@@ -112,12 +112,11 @@ class Transpiler:
             gates, measured = self._gates(experiment, symbols)
         except Unsupported:
             raise
-        except Exception as error:  # a fault of the circuit's own comes up again, on numbers
+        except Exception as error:  # a fault in the circuit comes up again, on numbers
             fall_back("transpiled for each set of angles", f"symbolic angles raised {type(error).__name__}")
             return self._point_by_point(experiment, overrides)
-        return self._cached(
-            self._circuit_key(gates, measured, overrides), lambda: self._compile(gates, measured, overrides)
-        )
+        key = self._circuit_key(gates, measured, overrides)
+        return self._cached(key, lambda: self._compile(gates, measured, overrides))
 
     def _circuit_key(
         self, gates: Sequence[_Gate], measured: Sequence[int], overrides: Mapping[str, Any]
@@ -150,12 +149,12 @@ class Transpiler:
             return Transpiled(build())
         key = (self._key, key)
         with _lock:
-            found = _recent.get(key)
-        if found is None:
-            found = Transpiled(build())
+            transpiled = _recent.get(key)
+        if transpiled is None:
+            transpiled = Transpiled(build())
             with _lock:
-                _recent[key] = found
-        return found
+                _recent[key] = transpiled
+        return transpiled
 
     def _gates(self, experiment: Experiment, parameters: Array) -> tuple[list[_Gate], tuple[int, ...]]:
         """Return the gates, and the virtual qubits to measure."""
@@ -164,10 +163,9 @@ class Transpiler:
             operations, wires, places = experiment.operations(parameters), experiment.wires, self._wires
             if any(isinstance(op, qp.ops.MidMeasure) for op in operations):
                 values = experiment.mid_circuit
-                tape = qp.tape.QuantumScript(
-                    operations, [qp.probs(wires) if values is None else qp.probs(op=values)]
-                )
-                (tape,), _ = qp.defer_measurements(qp.map_wires(tape, places)[0][0])
+                measurement = qp.probs(wires) if values is None else qp.probs(op=values)
+                (tape,), _ = qp.map_wires(qp.tape.QuantumScript(operations, [measurement]), places)
+                (tape,), _ = qp.defer_measurements(tape)
                 operations, wires = tape.operations, tape.measurements[0].wires
                 places = {wire: wire for wire in tape.wires}
             gates = [gate for op in operations for gate in _plugin_gates(op, places, decompose)]
@@ -193,6 +191,8 @@ class Transpiler:
         return self._transpile(circuit, initial_layout=layout, layout_method=None, optimization_level=0)
 
     def _point_by_point(self, experiment: Experiment, overrides: Mapping[str, Any]) -> Transpiled:
+        """Transpile anew for each parameter vector, for a circuit that cannot hold symbols."""
+
         def at(point: Array, options: Mapping[str, Any]) -> Any:
             return self._compile(*self._gates(experiment, point), options)
 
@@ -207,16 +207,16 @@ class Transpiler:
         return Transpiled(example, lambda point: self._read_on(at(point, pinned), qubits))
 
     def _read_on(self, circuit: Any, qubits: Sequence[int]) -> Any:
-        """Routing depends on the numbers, but readout is calibrated once: swap the results onto `qubits`."""
-        found = measured_qubits(circuit)
-        if found == tuple(qubits):
+        """Swap the results onto `qubits`, since routing depends on the numbers but calibration does not."""
+        routed = measured_qubits(circuit)
+        if routed == tuple(qubits):
             return circuit
         moved = _circuit([], [], circuit.num_qubits, len(qubits))
         for item in circuit.data:
             if item.name != "measure":
                 moved.append(item.operation, [circuit.find_bit(qubit).index for qubit in item.qubits])
         target = self._options.get("target") or self._options["backend"].target
-        before, after = (Layout(dict(zip(moved.qubits, own, strict=False))) for own in (found, qubits))
+        before, after = (Layout(dict(zip(moved.qubits, at, strict=False))) for at in (routed, qubits))
         coupling = self._options.get("coupling_map") or target.build_coupling_map()
         moved = LayoutTransformation(coupling, before, after, seed=0)(moved)
         moved.measure(list(qubits), range(len(qubits)))
@@ -225,12 +225,10 @@ class Transpiler:
 
 def counts_of(bit_arrays: Sequence[Any]) -> Counts:
     """Join the Sampler's ``BitArray`` results for consecutive points."""
-    samples = [
-        np.unpackbits(bits.array[..., ::-1], axis=-1, count=bits.num_bits, bitorder="little").reshape(
-            -1, bits.num_shots, bits.num_bits
-        )
-        for bits in bit_arrays
-    ]
+    samples = []
+    for bits in bit_arrays:
+        unpacked = np.unpackbits(bits.array[..., ::-1], axis=-1, count=bits.num_bits, bitorder="little")
+        samples.append(unpacked.reshape(-1, bits.num_shots, bits.num_bits))
     return Counts.from_samples(np.concatenate(samples))
 
 
@@ -264,12 +262,12 @@ def _plugin_gates(op: Any, places: Mapping[Any, int], decompose: Callable[[Any],
 
 
 def _symbol(letter: str, number: int) -> Any:
-    """Qiskit sorts parameters by name, and tells them apart by UUID. Only a circuit's own begin with "p"."""
+    """Return a symbol that sorts by `number` and is equal in every process. The circuit's begin with "p"."""
     return Parameter(f"{letter}{number:07}", uuid=uuid.UUID(int=number + (0 if letter == "p" else 2**64)))
 
 
 def _with_hidden_angles(gates: Sequence[_Gate]) -> tuple[list[_Gate], dict[Any, Any]]:
-    """Return the gates with a symbol of its own for every angle, and the angle behind each symbol."""
+    """Return the gates with a new symbol for every angle, and the angle behind each symbol."""
     numbers, hidden = itertools.count(), []
     angles: dict[Any, Any] = {}
     for gate in gates:
@@ -297,7 +295,7 @@ def _generic_point(experiment: Experiment) -> Array:
 
 
 def _made_valid(op: Any) -> Any:
-    """At an arbitrary point, a gate's array is neither a unit vector nor a unitary."""
+    """Normalise a gate's array, which at an arbitrary point is neither a unit vector nor a unitary."""
     if isinstance(op, qp.StatePrep):
         return qp.ops.functions.bind_new_parameters(op, [_unit(op.data[0])])
     return qp.QubitUnitary(np.linalg.qr(op.data[0]).Q, op.wires) if isinstance(op, qp.QubitUnitary) else op
@@ -336,8 +334,8 @@ def _content(parameter: Any) -> Hashable:
     return parameter.tobytes() if isinstance(parameter, np.ndarray) else str(parameter)
 
 
-def _describe(backend: Any) -> tuple[Any, ...]:
-    """All that the transpiler reads from a backend. The error rates steer its layout."""
+def _backend_key(backend: Any) -> tuple[Any, ...]:
+    """Return all that the transpiler reads from a backend. The error rates steer its layout."""
     target = backend if isinstance(backend, Target) else backend.target
     instructions = tuple(
         (
@@ -348,16 +346,11 @@ def _describe(backend: Any) -> tuple[Any, ...]:
         for name in sorted(target.operation_names)
     )
     coupling = target.build_coupling_map()
-    timing = (
-        target.dt,
-        target.granularity,
-        target.min_length,
-        target.pulse_alignment,
-        target.acquire_alignment,
-    )
+    alignments = target.pulse_alignment, target.acquire_alignment
+    timing = target.dt, target.granularity, target.min_length, alignments
     return type(backend), target.num_qubits, timing, instructions, coupling and tuple(coupling.get_edges())
 
 
 def _operation_key(operation: Any) -> Hashable:
-    """A target may hold a gate under any name, and at fixed angles. It holds control flow as classes."""
+    """Identify a target's gate, which may have any name and fixed angles, or its control-flow class."""
     return operation if isinstance(operation, type) else (operation.name, *map(_content, operation.params))

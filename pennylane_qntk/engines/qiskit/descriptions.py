@@ -36,7 +36,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, ParameterExpression):
         return _expression(value)
     if isinstance(value, QuantumCircuit):
-        return [value.num_qubits, value.num_clbits, [_instruction(value, own) for own in value.data]]
+        return [value.num_qubits, value.num_clbits, [_instruction(value, item) for item in value.data]]
     if isinstance(value, NoiseModel):
         # Each error has a random id.
         return [describe({**error, "id": None}) for error in value.to_dict()["errors"]]
@@ -81,16 +81,15 @@ def describe_call(value: Any, depth: int = 12) -> Any:
 
 
 def describe_backend(backend: Any, is_local: bool) -> Any:
-    """Hardware is known by its name, since its calibration drifts. A simulator is its noise too."""
+    """Describe hardware by its name, since its calibration drifts, and a simulator by its noise too."""
     if not is_local:
         return describe([backend.name, getattr(backend, "calibration_id", None)])
-    return describe(
-        [backend.name, dict(backend.options.items()), backend.target, backend.target.qubit_properties]
-    )
+    target = backend.target
+    return describe([backend.name, dict(backend.options.items()), target, target.qubit_properties])
 
 
 def _expression(angle: ParameterExpression) -> Any:
-    """Its symbols and its value at one point, since saving an expression may rearrange it."""
+    """Describe an angle by its symbols and its value at one point, since saving it may rearrange it."""
     point = {symbol: 1 + zlib.crc32(symbol.name.encode()) / 2**32 for symbol in angle.parameters}
     return [sorted(symbol.name for symbol in point), f"{float(angle.bind(point)):.11e}"]
 
@@ -99,20 +98,8 @@ def _instruction(circuit: QuantumCircuit, instruction: Any) -> Any:
     operation = instruction.operation
     bits = [circuit.find_bit(bit).index for bit in (*instruction.qubits, *instruction.clbits)]
     is_builtin = instruction.is_standard_gate() or operation.name == "unitary"
-    return describe(
-        [
-            operation.name,
-            bits,
-            operation.params,
-            getattr(operation, "label", None),
-            getattr(operation, "unit", None),
-            _condition(circuit, getattr(operation, "condition", None)),
-            None if is_builtin else getattr(operation, "definition", None),
-        ]
-    )
-
-
-def _condition(circuit: QuantumCircuit, condition: Any) -> Any:
+    definition = None if is_builtin else getattr(operation, "definition", None)
+    label, unit, condition = (getattr(operation, name, None) for name in ("label", "unit", "condition"))
     if isinstance(condition, tuple) and condition[0] in circuit.clbits:
-        return circuit.find_bit(condition[0]).index, condition[1]
-    return condition
+        condition = circuit.find_bit(condition[0]).index, condition[1]
+    return describe([operation.name, bits, operation.params, label, unit, condition, definition])

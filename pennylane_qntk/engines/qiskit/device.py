@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from pennylane_qntk.engines.qiskit.noise import Noise
 from pennylane_qntk.engines.shifts.bases import measurement_bases
 from pennylane_qntk.engines.shifts.from_counts import add_outcomes
 from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, to_indices
+from pennylane_qntk.engines.shifts.shifted import bind
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.checks import one_of, whole_number
 from pennylane_qntk.support.fallbacks import fall_back
@@ -32,7 +35,7 @@ from pennylane_qntk.support.fallbacks import fall_back
 @simulator_tracking
 @single_tape_support
 class NoisyDevice(qp.devices.Device):
-    """See `pennylane_qntk.noisy_device`.
+    """Simulates a Qiskit backend locally. `pennylane_qntk.noisy_device` explains the arguments.
 
     Attributes:
         target: The backend's gates and coupling map, as they were when the device was made.
@@ -75,9 +78,8 @@ class NoisyDevice(qp.devices.Device):
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
         config = config or qp.devices.ExecutionConfig()
         one_of(config.mcm_config.mcm_method, "mcm_method", (None, "deferred"))
-        return dataclasses.replace(
-            config, mcm_config=dataclasses.replace(config.mcm_config, mcm_method="deferred")
-        )
+        deferred = dataclasses.replace(config.mcm_config, mcm_method="deferred")
+        return dataclasses.replace(config, mcm_config=deferred)
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
         pipeline = qp.CompilePipeline()
@@ -100,14 +102,15 @@ class NoisyDevice(qp.devices.Device):
         return pipeline
 
     def execute(self, circuits: Sequence[Any], execution_config: Any = None) -> tuple[Any, ...]:
-        setup = self.aer_setup()
-        return tuple(
-            self._statistics(tape, setup) if _asks_for_statistics(tape) else self._samples(tape, setup)
-            for tape in circuits
-        )
+        setup, results = self.aer_setup(), []
+        for tape in circuits:
+            measure = self._statistics if _asks_for_statistics(tape) else self._samples
+            bins = [values[0] if len(values) == 1 else tuple(values) for values in measure(tape, setup)]
+            results.append(tuple(bins) if tape.shots.has_partitioned_shots else bins[0])
+        return tuple(results)
 
-    def _statistics(self, tape: Any, setup: AerSetup) -> Any:
-        """Return means, variances and probabilities, from the bases in which a transform measures them."""
+    def _statistics(self, tape: Any, setup: AerSetup) -> Iterator[list[Any]]:
+        """Yield each shot bin's means, variances and probabilities, from the bases that a transform uses."""
         readouts = [split(measurement, tape.shots) for measurement in tape.measurements]
         linear: list[Any] = []
         sizes: list[int] = []
@@ -121,63 +124,55 @@ class NoisyDevice(qp.devices.Device):
         for readout in readouts:
             assemble(readout, note)
         bases, constants = measurement_bases(linear, sizes)
-
-        def results(shots: int | None) -> Any:
+        for shots in tape.shots if tape.shots else [None]:
             table = constants[None].copy()
             for basis in bases:
-                counts = self._counts(tape, basis.rotations, basis.wires, shots, setup)
-                add_outcomes(table, basis, counts.bits, counts.frequencies, None)
-            parts = iter(np.split(table[0], np.cumsum(sizes)))
+                counts = self._counts(tape.operations + basis.rotations, basis.wires, shots, setup)
+                add_outcomes(table, basis, counts.bits, counts.frequencies)
+            measure = functools.partial(_next_outcomes, iter(np.split(table[0], np.cumsum(sizes))))
+            yield [np.asarray(assemble(readout, measure))[()] for readout in readouts]
 
-            def measure(measurement: Any) -> Any:
-                return next(parts)[0 if isinstance(measurement, ExpectationMP) else slice(None)]
+    def _samples(self, tape: Any, setup: AerSetup) -> Iterator[list[Any]]:
+        """Yield each shot bin's results of any measurements that share a basis, from its bit strings."""
+        wires = qp.wires.Wires.all_wires([m.wires for m in tape.measurements]) or self.wires[:1]
+        observables = [m.obs for m in tape.measurements if m.obs is not None]
+        rotations = [gate for observable in observables for gate in observable.diagonalizing_gates()]
+        counts = self._counts(tape.operations + rotations, wires, tape.shots.total_shots, setup)
+        frequencies = counts.frequencies.toarray()[0]
+        if counts.shots is None:
+            amplitudes = np.sqrt(np.bincount(to_indices(counts.bits), frequencies.clip(0), 2 ** len(wires)))
+            yield [m.process_state(amplitudes, wires) for m in tape.measurements]
+            return
+        repeats = np.rint(frequencies * counts.shots).astype(int)
+        samples = self._rng.permutation(np.repeat(counts.bits.astype(np.int64), repeats, axis=0))
+        for start, stop in tape.shots.bins():
+            yield [m.process_samples(samples[start:stop], wires) for m in tape.measurements]
 
-            values = tuple(np.asarray(assemble(readout, measure))[()] for readout in readouts)
-            return values[0] if len(values) == 1 else values
+    def _counts(self, gates: list[Any], wires: Any, shots: int | None, setup: AerSetup) -> Counts:
+        """Run a circuit with every angle as a parameter, so that one simulator serves all their values."""
+        has_angles = [bool(op.data) and not any(map(np.ndim, op.data)) for op in gates]
+        angles = [float(angle) for op in itertools.compress(gates, has_angles) for angle in op.data]
 
-        if tape.shots.has_partitioned_shots:
-            return tuple(map(results, tape.shots))
-        return results(tape.shots.total_shots)
+        def operations(parameters: Array) -> list[Any]:
+            values, pairs = iter(parameters), zip(gates, has_angles, strict=True)
+            return [bind(op, [next(values) for _ in op.data]) if varies else op for op, varies in pairs]
 
-    def _counts(
-        self, tape: Any, rotations: list[Any], wires: Any, shots: int | None, setup: AerSetup
-    ) -> Counts:
-        experiment, point = _experiment(tape.operations, rotations, wires, shots)
+        experiment = Experiment(operations, len(angles), list(wires), shots, gates)
         try:
             prepared = CompiledAerSampler(setup).prepare(experiment)
         except Unsupported as error:
             fall_back("Aer", str(error))
             prepared = AerSampler(setup).prepare(experiment)
-        return prepared.payload(point[None], self._rng, Options().memory_limit())
+        return prepared.payload(np.array([angles]), self._rng, Options().memory_limit())
 
-    def _samples(self, tape: Any, setup: AerSetup) -> Any:
-        """Return any measurements that share a basis, from its bit strings."""
-        wires = qp.wires.Wires.all_wires([m.wires for m in tape.measurements]) or self.wires[:1]
-        observables = [m.obs for m in tape.measurements if m.obs is not None]
-        rotations = [gate for observable in observables for gate in observable.diagonalizing_gates()]
-        counts = self._counts(tape, rotations, wires, tape.shots.total_shots, setup)
-        frequencies = counts.frequencies.toarray()[0]
 
-        def results(measure: Any) -> Any:
-            values = tuple(map(measure, tape.measurements))
-            return values[0] if len(values) == 1 else values
-
-        if counts.shots is None:
-            amplitudes = np.sqrt(np.bincount(to_indices(counts.bits), frequencies.clip(0), 2 ** len(wires)))
-            return results(lambda m: m.process_state(amplitudes, wires))
-        repeats = np.rint(frequencies * counts.shots).astype(int)
-        samples = self._rng.permutation(np.repeat(counts.bits.astype(np.int64), repeats, axis=0))
-        bins = [
-            results(lambda m, part=samples[start:stop]: m.process_samples(part, wires))
-            for start, stop in tape.shots.bins()
-        ]
-        return tuple(bins) if tape.shots.has_partitioned_shots else bins[0]
+def _next_outcomes(parts: Iterator[Array], measurement: Any) -> Any:
+    return next(parts)[0 if isinstance(measurement, ExpectationMP) else slice(None)]
 
 
 def _asks_for_statistics(tape: Any) -> bool:
-    return all(
-        type(m) in (ExpectationMP, VarianceMP, ProbabilityMP) and m.mv is None for m in tape.measurements
-    )
+    statistics = (ExpectationMP, VarianceMP, ProbabilityMP)
+    return all(type(m) in statistics and m.mv is None for m in tape.measurements)
 
 
 @qp.transform
@@ -186,24 +181,6 @@ def _split_samples(tape: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
     if _asks_for_statistics(tape):
         return (tape,), lambda results: results[0]
     return qp.transforms.split_non_commuting(tape, grouping_strategy="wires")
-
-
-def _experiment(
-    gates: list[Any], rotations: list[Any], wires: Any, shots: int | None
-) -> tuple[Experiment, Array]:
-    """Make every angle a parameter, so that one simulator serves all their values."""
-    has_angles = [bool(op.data) and not any(map(np.ndim, op.data)) for op in gates]
-    angles = [float(a) for op, varies in zip(gates, has_angles, strict=True) if varies for a in op.data]
-
-    def operations(parameters: Array) -> list[Any]:
-        values = iter(parameters)
-        bound = (
-            qp.pytrees.unflatten([next(values) for _ in op.data], qp.pytrees.flatten(op)[1]) if varies else op
-            for op, varies in zip(gates, has_angles, strict=True)
-        )
-        return [*bound, *rotations]
-
-    return Experiment(operations, len(angles), list(wires), shots, gates + rotations), np.array(angles)
 
 
 def _checked_layout(layout: Sequence[int] | None, wires: int, qubits: int) -> list[int] | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from qiskit_ibm_runtime.exceptions import RuntimeJobNotFound
 
-from pennylane_qntk.engines.qiskit.record import Record
+from pennylane_qntk.engines.qiskit.record import JobRecord
 
 # For each circuit of a job, how often each bit string was read. The first character is the first bit.
 Tallies = list[dict[str, int]]
@@ -26,9 +26,9 @@ class Order(NamedTuple):
 
 
 class Jobs:
-    """`service` finds a job by its id. Without one, the backend is local."""
+    """Runs jobs and notes each step in `record`. `service` finds a job by its id, or is None if local."""
 
-    def __init__(self, record: Record, backend_name: str, service: Any) -> None:
+    def __init__(self, record: JobRecord, backend_name: str, service: Any) -> None:
         self._record, self._backend_name, self._service = record, backend_name, service
 
     def complete(self, orders: Sequence[Order]) -> Tallies:
@@ -46,7 +46,7 @@ class Jobs:
                 except Exception as error:
                     failures.append((job.job_id(), error))
             if failures:
-                (job_id, cause), done = failures[0], sum(own is not None for own in tallies.values())
+                (job_id, cause), done = failures[0], sum(counts is not None for counts in tallies.values())
                 raise RuntimeError(
                     f"Job {job_id} on {self._backend_name} gave no result: {cause}\n{done} of the "
                     f"{len(orders)} jobs of this batch, and all earlier batches, are recorded in "
@@ -71,16 +71,15 @@ class Jobs:
         try:
             job = self._service.job(job_id)
         except RuntimeJobNotFound:
-            warnings.warn(
-                f"The service no longer knows job {job_id}, so it is submitted again.", stacklevel=2
-            )
+            message = f"The service no longer knows job {job_id}, so it is submitted again."
+            warnings.warn(message, stacklevel=2)
             return None
         return None if job.status() in _FAILED else job
 
     def _collect(self, order: Order, job: Any) -> Tallies:
         try:
             result = job.result()
-        except Exception:
+        except Exception:  # after an interrupt a local job runs on, and stays
             _local_jobs.pop(job.job_id(), None)
             raise
         _local_jobs.pop(job.job_id(), None)

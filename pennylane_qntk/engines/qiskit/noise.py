@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
     @property
     def has_symbols(self) -> bool:
-        """Qiskit's ``is_parameterized`` misses those of controlled gates."""
+        """Whether an angle is symbolic. Qiskit's ``is_parameterized`` misses those of controlled gates."""
         return any(isinstance(value, ParameterExpression) for value in self.operation.params)
 
 
@@ -38,12 +38,12 @@ def steps_of(circuit: Any) -> list[Step]:
 
 
 def active_qubits(steps: Sequence[Step]) -> set[int]:
-    """A scheduled circuit has delays on every qubit, which do not make it active."""
+    """Return the qubits that are acted on. Delays, which scheduling puts on all qubits, do not count."""
     return {qubit for step in steps if step.operation.name != "delay" for qubit in step.qubits}
 
 
 class Noise:
-    """Reads the model at each use, so it sees every change. Aer has no public way to list its errors."""
+    """Looks up the errors of an Aer noise model at each use, and so sees every change to it."""
 
     def __init__(self, model: Any) -> None:
         self._model = NoiseModel() if model is None else model
@@ -51,7 +51,7 @@ class Noise:
         self._readouts = getattr(self._model, compat.LOCAL_READOUT_ERRORS)
 
     def error(self, label: str, qubits: tuple[int, ...]) -> Any:
-        """The error for these qubits in this order, else the all-qubit one, else None.
+        """Return the error for these qubits in this order, else the all-qubit one, else None.
 
         It follows its gate, but precedes a measurement.
         """
@@ -72,9 +72,8 @@ class Noise:
 
     def adds_instructions(self, steps: Sequence[Step]) -> bool:
         """Whether Aer runs the model's custom passes, which it does only for circuits with delays."""
-        return bool(compat.custom_noise_passes(self._model)) and any(
-            step.operation.name == "delay" for step in steps
-        )
+        has_passes = bool(compat.custom_noise_passes(self._model))
+        return has_passes and any(step.operation.name == "delay" for step in steps)
 
     def mixes(self, steps: Sequence[Step]) -> bool:
         """Whether the state may become mixed."""
@@ -96,7 +95,7 @@ class Noise:
         """Return the model without errors on other qubits, which Aer would convert at every run."""
 
         def kept(errors: dict[tuple[int, ...], Any]) -> dict[tuple[int, ...], Any]:
-            return {own: error for own, error in errors.items() if all(qubit in qubits for qubit in own)}
+            return {at: error for at, error in errors.items() if all(qubit in qubits for qubit in at)}
 
         model = copy.copy(self._model)
         setattr(model, compat.LOCAL_GATE_ERRORS, {name: kept(errors) for name, errors in self._gates.items()})
@@ -118,7 +117,7 @@ class Noise:
                 stacklevel=2,
             )
         measured = {step.qubits[0] for step in steps if step.operation.name == "measure"}
-        joint = [own for own in self._readouts if len(own) > 1 and measured & set(own)]
+        joint = [qubits for qubits in self._readouts if len(qubits) > 1 and measured & set(qubits)]
         if joint:
             warnings.warn(
                 f"The joint readout errors on qubits {joint} have no effect, because Aer measures one qubit "
@@ -128,7 +127,7 @@ class Noise:
 
 
 def error_key(error: Any) -> Hashable:
-    """Errors never change through Aer's methods, and each has its own id. The rest catches direct edits."""
+    """Identify an error by its id, which Aer renews at each change, and its weights, for direct edits."""
     if error is None:
         return None
     weights = error.rates if hasattr(error, "rates") else error.probabilities

@@ -1,7 +1,7 @@
 """A transpiled circuit and its Aer noise as gates and channels for the compiled simulator."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def _operations(steps: Sequence[Step], noise: Noise, values: dict[Any, Any]) -> 
     operations: list[Any] = []
     channels: dict[str, list[Array]] = {}
     for step in steps:
-        operations += _gate(step, lambda angle: _traced(angle, values), is_first=not operations)
+        operations += _gate(step, values, is_first=not operations)
         if (error := noise.error(step.label, step.qubits)) is not None:
             if error.num_qubits != len(step.qubits):
                 raise Unsupported(f"the error of {step.label} is not on all of its qubits")
@@ -71,8 +71,8 @@ def _operations(steps: Sequence[Step], noise: Noise, values: dict[Any, Any]) -> 
     return operations
 
 
-def _gate(step: Step, trace: Callable[[Any], Any], is_first: bool) -> list[Any]:
-    """Qiskit's matrices take the first qubit as the least significant, so their wires are reversed."""
+def _gate(step: Step, values: dict[Any, Any], is_first: bool) -> list[Any]:
+    """Return a step as PennyLane operators. A matrix's wires are reversed, to match Qiskit's bit order."""
     operation, qubits = step
     if operation.name in ("measure", "delay", "id"):
         return []
@@ -85,12 +85,13 @@ def _gate(step: Step, trace: Callable[[Any], Any], is_first: bool) -> list[Any]:
     if isinstance(operation, Gate) and not step.has_symbols:
         return [qp.QubitUnitary(Operator(operation).data, qubits[::-1])]
     if isinstance(operation, Gate) and operation.base_class in _PENNYLANE_NAMES:
-        return [getattr(qp, _PENNYLANE_NAMES[operation.base_class])(*map(trace, operation.params), qubits)]
+        angles = [_traced(angle, values) for angle in operation.params]
+        return [getattr(qp, _PENNYLANE_NAMES[operation.base_class])(*angles, qubits)]
     raise Unsupported(f"the transpiled circuit has the instruction {operation.name}")
 
 
 def _traced(angle: Any, values: dict[Any, Any]) -> Any:
-    """Transpiling only adds and scales angles."""
+    """Return `angle` at the traced `values` of its symbols. Transpiling only adds and scales angles."""
     if not isinstance(angle, ParameterExpression):
         return angle
     symbols = sorted(angle.parameters, key=str)
@@ -104,7 +105,7 @@ def _traced(angle: Any, values: dict[Any, Any]) -> Any:
 
 
 def _kraus_operators(error: Any) -> list[Array]:
-    """Qiskit's own conversion drops weights below 1e-8."""
+    """Return an error's Kraus operators. Qiskit's conversion would drop weights below 1e-8."""
     weights, vectors = np.linalg.eigh(Choi(error.to_quantumchannel()).data)
     size = 2**error.num_qubits
     return [

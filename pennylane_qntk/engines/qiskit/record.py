@@ -26,7 +26,7 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-class Record:
+class JobRecord:
     """One run's JSON entries in a folder, each named by the digest of what it answers and by its owner.
 
     A file for each entry lets a write be atomic and small, and lets runs share the folder. Until `claim`
@@ -34,8 +34,6 @@ class Record:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
-        if not isinstance(folder, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be the path of a folder, or None, got {folder!r}.")
         self.folder = (default_folder() if folder is None else Path(folder).expanduser()).absolute()
         self._used: dict[str, None] = {}
         self._owner = ""  # the part of a file's name between its key and ".json"

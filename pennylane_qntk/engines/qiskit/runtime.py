@@ -22,12 +22,11 @@ from pennylane_qntk.engines.qiskit.descriptions import describe, describe_backen
 from pennylane_qntk.engines.qiskit.jobs import Jobs, Order, Tallies
 from pennylane_qntk.engines.qiskit.noise import steps_of
 from pennylane_qntk.engines.qiskit.packing import Demand, Limits, Piece, pack
-from pennylane_qntk.engines.qiskit.record import Record, digest
+from pennylane_qntk.engines.qiskit.record import JobRecord, digest
 from pennylane_qntk.engines.run import Run, RunContext, current_run
 from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, Prepared, Sampler
 from pennylane_qntk.support import compat
 from pennylane_qntk.support.arrays import Array
-from pennylane_qntk.support.checks import whole_number
 
 JOB_EXECUTIONS = 10_000_000
 
@@ -41,8 +40,8 @@ _PHYSICAL_OPTIONS = ("dynamical_decoupling", "execution", "experimental", "simul
 _device_streams: weakref.WeakKeyDictionary[Any, np.random.Generator] = weakref.WeakKeyDictionary()
 
 
-class _Circuit(NamedTuple):
-    """Runs as `repeats` circuits of `shots` shots. `key` names its transpiled form in the record."""
+class _RepeatedCircuit(NamedTuple):
+    """A circuit that runs `repeats` times with `shots` shots. `key` names it in the record."""
 
     transpiled: Transpiled
     repeats: int
@@ -50,8 +49,8 @@ class _Circuit(NamedTuple):
     key: str | None
 
 
-class _Block(NamedTuple):
-    """A circuit with rows of parameter values: one of the Sampler's inputs."""
+class _Pub(NamedTuple):
+    """A circuit with rows of parameter values: one of the Sampler's inputs. Its fields enter job keys."""
 
     circuit: Any
     values: Array
@@ -59,15 +58,17 @@ class _Block(NamedTuple):
     shots: int
     kept_shots: int
 
-    def pub(self) -> tuple[Any, Array, int]:
+    def as_tuple(self) -> tuple[Any, Array, int]:
         values = self.values if self.repeats == 1 else np.repeat(self.values[:, None], self.repeats, axis=1)
         return self.circuit, values, self.shots
 
 
-_Batch = list[list[_Block]]
+_Batch = list[list[_Pub]]
 
 
 class RuntimeSampler(Sampler):
+    """Packs circuits into Runtime jobs, and records them so that a failed call can resume."""
+
     is_remote = True
 
     def __init__(self, source: Source, context: RunContext) -> None:
@@ -80,9 +81,8 @@ class RuntimeSampler(Sampler):
         backend = device.backend
         self._service = getattr(backend, "service", None)
         self._is_local = self._service is None
-        own_limit = context.options.max_job_executions
         self._limits = Limits(
-            JOB_EXECUTIONS if own_limit is None else whole_number(own_limit, "max_job_executions"),
+            int(context.options.max_job_executions or JOB_EXECUTIONS),
             _stated_limit(backend, "max_circuits", "max_experiments"),
             # Runtime deprecates unequal shots in a job, and locally they would start from one seed.
             equal_shots=True,
@@ -124,10 +124,10 @@ class RuntimeSampler(Sampler):
         orders = [
             Order(
                 digest([history, position]),
-                functools.partial(self._submit, mode, blocks, seed),
-                functools.partial(_tallies, blocks),
+                functools.partial(self._submit, mode, pubs, seed),
+                functools.partial(_tallies, pubs),
             )
-            for position, (blocks, seed) in enumerate(zip(batch, seeds, strict=True))
+            for position, (pubs, seed) in enumerate(zip(batch, seeds, strict=True))
         ]
         for prepared, _ in work:
             _record_circuit(record, prepared.payload)
@@ -136,11 +136,11 @@ class RuntimeSampler(Sampler):
         return [_counts([next(tallies) for _ in points], prepared) for prepared, points in work]
 
     def _batch(self, work: Sequence[tuple[Prepared, Array]], before: list[Any]) -> tuple[_Batch, str]:
-        """Return the blocks of each job, and the digest of them and all that came `before`."""
+        """Return the pubs of each job, and the digest of them and all that came `before`."""
 
         def packed(limits: Limits) -> tuple[_Batch, str]:
             batch = [
-                [block for piece in pieces for block in _blocks(*work[piece.demand], piece)]
+                [pub for piece in pieces for pub in _pubs(*work[piece.demand], piece)]
                 for pieces in self._pack([(prepared, len(points)) for prepared, points in work], limits)
             ]
             return batch, digest([*before, describe(batch)])
@@ -148,13 +148,13 @@ class RuntimeSampler(Sampler):
         if not self._is_local and len({prepared.payload.shots for prepared, _ in work}) > 1:
             # A record without an owner may hold paid jobs of unequal shots.
             batch, history = packed(self._limits._replace(equal_shots=False))
-            if Record(self._checkpoint).read(digest([history, 0])) is not None:
+            if JobRecord(self._checkpoint).read(digest([history, 0])) is not None:
                 return batch, history
         return packed(self._limits)
 
-    def _record(self, run: Run, first_key: str) -> Record:
-        """Return the run's own record, which its first batch claims."""
-        record = Record(self._checkpoint)
+    def _record(self, run: Run, first_key: str) -> JobRecord:
+        """Return the run's record, which its first batch claims."""
+        record = JobRecord(self._checkpoint)
         if record.folder not in run.records:
             record.claim(first_key, digest([describe_call(run.call), run.planned]))
             run.records[record.folder] = record
@@ -162,6 +162,7 @@ class RuntimeSampler(Sampler):
         return run.records[record.folder]
 
     def _setting(self, context: RunContext, backend: Any) -> Any:
+        """Describe all that changes a job's counts besides its circuits."""
         options = {name: getattr(self._options, name) for name in _PHYSICAL_OPTIONS}
         return describe_backend(backend, self._is_local), describe([options, context.options.seed])
 
@@ -169,7 +170,7 @@ class RuntimeSampler(Sampler):
         total: int = shots or self._options.default_shots
         repeats, width = max(1, math.ceil(total / self._max_shots)), len(transpiled.qubits)
         size = total * math.ceil(width / 8) + min(total, 2**width) * (128 + 2 * width)
-        circuit = _Circuit(transpiled, repeats, math.ceil(total / repeats), key)
+        circuit = _RepeatedCircuit(transpiled, repeats, math.ceil(total / repeats), key)
         return Prepared(circuit, transpiled.qubits, total, 0, size + 8 * len(transpiled.columns))
 
     @staticmethod
@@ -182,11 +183,11 @@ class RuntimeSampler(Sampler):
         seed = next((seed for seed in seeds if isinstance(seed, int | np.integer)), None)
         return None if seed is None else _device_streams.setdefault(self._device, np.random.default_rng(seed))
 
-    def _submit(self, mode: Any, blocks: Sequence[_Block], seed: int) -> Any:
+    def _submit(self, mode: Any, pubs: Sequence[_Pub], seed: int) -> Any:
         options = copy.deepcopy(self._options)
         if self._is_local:
             options.simulator.seed_simulator = seed
-        return SamplerV2(mode=mode, options=options).run([block.pub() for block in blocks])
+        return SamplerV2(mode=mode, options=options).run([pub.as_tuple() for pub in pubs])
 
     def _circuit_key(self, experiment: Experiment) -> str:
         """Name a circuit as it was written: its transpiled form changes with the backend's calibration."""
@@ -196,7 +197,7 @@ class RuntimeSampler(Sampler):
 
     def _recorded_circuit(self, key: str) -> Transpiled | None:
         """Return the circuit that an unfinished run began with, if the backend can still run it."""
-        for entry in Record(self._checkpoint).read_from_all_runs(key):
+        for entry in JobRecord(self._checkpoint).read_from_all_runs(key):
             (circuit,) = qpy.load(io.BytesIO(base64.b64decode(entry["qpy"])))
             target = self._device.backend.target
             steps = steps_of(circuit)
@@ -205,7 +206,7 @@ class RuntimeSampler(Sampler):
         return None
 
 
-def _record_circuit(record: Record, circuit: _Circuit) -> None:
+def _record_circuit(record: JobRecord, circuit: _RepeatedCircuit) -> None:
     if circuit.key is not None:
         stream = io.BytesIO()
         qpy.dump(circuit.transpiled.circuit, stream)
@@ -233,29 +234,28 @@ def _stated_limit(backend: Any, *names: str) -> int | None:
     return min(filter(None, (getattr(backend, name, None) for name in names)), default=None)
 
 
-def _blocks(prepared: Prepared, points: Array, piece: Piece) -> list[_Block]:
-    own, shots = prepared.payload, prepared.shots
+def _pubs(prepared: Prepared, points: Array, piece: Piece) -> list[_Pub]:
+    repeated, shots = prepared.payload, prepared.shots
     assert shots is not None
-    return [
-        _Block(circuit, values, own.repeats, own.shots, shots)
-        for circuit, values in own.transpiled.batches(points[piece.start : piece.stop])
-    ]
+    batches = repeated.transpiled.batches(points[piece.start : piece.stop])
+    return [_Pub(circuit, values, repeated.repeats, repeated.shots, shots) for circuit, values in batches]
 
 
-def _tallies(blocks: Sequence[_Block], result: Any) -> Tallies:
+def _tallies(pubs: Sequence[_Pub], result: Any) -> Tallies:
+    """Count the bit strings of each point in a job's result."""
     tallies = []
-    for block, found in zip(blocks, result, strict=True):
-        bits = found.data[REGISTER]
+    for pub, pub_result in zip(pubs, result, strict=True):
+        bits = pub_result.data[REGISTER]
         # Twirling rounds the shots up to a multiple of its randomisations.
-        if bits.size != len(block.values) * block.repeats or bits.num_shots < block.shots:
+        if bits.size != len(pub.values) * pub.repeats or bits.num_shots < pub.shots:
             raise ValueError(
                 f"it holds {bits.size} circuits of {bits.num_shots} shots, but "
-                f"{len(block.values) * block.repeats} of {block.shots} were submitted."
+                f"{len(pub.values) * pub.repeats} of {pub.shots} were submitted."
             )
-        for shots in bits.array.reshape(len(block.values), block.repeats * bits.num_shots, -1):
-            counts = counts_of([type(bits)(shots[: block.kept_shots], bits.num_bits)])
+        for shots in bits.array.reshape(len(pub.values), pub.repeats * bits.num_shots, -1):
+            counts = counts_of([type(bits)(shots[: pub.kept_shots], bits.num_bits)])
             strings = ((row + ord("0")).tobytes().decode() for row in counts.bits)
-            numbers = np.rint(counts.frequencies.toarray()[0] * block.kept_shots).astype(int).tolist()
+            numbers = np.rint(counts.frequencies.toarray()[0] * pub.kept_shots).astype(int).tolist()
             tallies.append(dict(zip(strings, numbers, strict=True)))
     return tallies
 

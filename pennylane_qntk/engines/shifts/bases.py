@@ -20,7 +20,10 @@ class Parity(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Adds ``values[these bits]`` to an outcome. Without values, each string is an outcome, from there."""
+    """Adds ``values[k]`` to `outcome`, where ``k`` is the number that the bits at `positions` spell.
+
+    If `values` is None it measures probabilities: each shot counts towards outcome ``outcome + k``.
+    """
 
     outcome: int
     positions: list[int]
@@ -28,6 +31,8 @@ class Lookup(NamedTuple):
 
 
 class Basis(NamedTuple):
+    """The `rotations` before `wires` (or `mid_circuit` values) are read, and what their bits add up to."""
+
     rotations: list[Any]
     wires: list[Hashable]
     terms: list[Parity | Lookup]
@@ -52,7 +57,7 @@ def _bases(placed: Sequence[tuple[Any, int]], constants: Array) -> list[Basis]:
         if isinstance(measurement, qp.measurements.ExpectationMP):
             for weight, term in _summands(measurement.obs):
                 if not isinstance(term, qp.pauli.PauliWord):
-                    bases.append(_own_basis(term, outcome, weight * np.real(term.eigvals())))
+                    bases.append(_eigenbasis(term, outcome, weight * np.real(term.eigvals())))
                 elif term:
                     shareable.append((term, outcome, weight))
                 else:
@@ -62,7 +67,7 @@ def _bases(placed: Sequence[tuple[Any, int]], constants: Array) -> list[Basis]:
             lookup = Lookup(outcome, list(range(len(bits))), None)
             bases.append(Basis([], list(range(len(bits))), [lookup], measurement.mv))
         elif measurement.obs is not None:
-            bases.append(_own_basis(measurement.obs, outcome, None))
+            bases.append(_eigenbasis(measurement.obs, outcome, None))
         else:
             shareable.append((qp.pauli.PauliWord(dict.fromkeys(measurement.wires, "Z")), outcome, None))
     words = [word.operation() for word, _, _ in shareable]
@@ -76,31 +81,24 @@ def _summands(observable: Any) -> list[tuple[float, Any]]:
     if isinstance(observable, qp.ops.Sum):
         return [pair for operand in observable.operands for pair in _summands(operand)]
     if isinstance(observable, qp.ops.SProd):
-        return [
-            (float(np.real(observable.scalar)) * weight, term) for weight, term in _summands(observable.base)
-        ]
+        scalar = float(np.real(observable.scalar))
+        return [(scalar * weight, term) for weight, term in _summands(observable.base)]
     if not observable.has_diagonalizing_gates:
         raise Refused(f"{observable.name} cannot be measured with shots. Write it as a sum of Pauli words.")
     return [(1.0, observable)]
 
 
-def _own_basis(observable: Any, outcome: int, values: Array | None) -> Basis:
-    wires = list(observable.wires)
-    return Basis(
-        list(observable.diagonalizing_gates()), wires, [Lookup(outcome, list(range(len(wires))), values)]
-    )
+def _eigenbasis(observable: Any, outcome: int, values: Array | None) -> Basis:
+    lookup = Lookup(outcome, list(range(len(observable.wires))), values)
+    return Basis(list(observable.diagonalizing_gates()), list(observable.wires), [lookup])
 
 
 def _shared_basis(members: Sequence[tuple[Any, int, float | None]]) -> Basis:
     letters = {wire: letter for word, _, _ in members for wire, letter in word.items()}
     places = {wire: position for position, wire in enumerate(letters)}
-    rotations = [
-        gate for wire, letter in letters.items() for gate in getattr(qp, letter)(wire).diagonalizing_gates()
-    ]
+    paulis = [getattr(qp, letter)(wire) for wire, letter in letters.items()]
     terms: list[Parity | Lookup] = []
     for word, outcome, weight in members:
-        positions = [places[wire] for wire in word]
-        terms.append(
-            Lookup(outcome, positions, None) if weight is None else Parity(outcome, positions, weight)
-        )
-    return Basis(rotations, list(letters), terms)
+        bits = [places[wire] for wire in word]
+        terms.append(Lookup(outcome, bits, None) if weight is None else Parity(outcome, bits, weight))
+    return Basis([gate for pauli in paulis for gate in pauli.diagonalizing_gates()], list(letters), terms)

@@ -1,7 +1,7 @@
-"""Derivatives from outcomes at shifted parameters, whatever backend gives those."""
+"""Derivatives from outcomes at shifted parameters, wherever those are measured."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import abc
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,77 +12,54 @@ from pennylane_qntk.engines.task import Cost, Request
 from pennylane_qntk.support.arrays import Array
 
 
-class Backend(Protocol):
-    """Gives the outcomes of circuits at shifted parameters.
-
-    Each argument `points` has an entry for each circuit: its parameter vectors, or their number.
-    """
-
-    is_exact: bool
-    is_remote: bool
-
-    def cost(self, points: Sequence[int]) -> Cost: ...
-
-    def jobs(self, points: Sequence[int]) -> int: ...
-
-    def evaluate(self, points: Sequence[Array], copies: int) -> list[Array]:
-        """Return ``outcomes[copy, point, outcome]``. Copies after the first are draws of its shot noise."""
-
-
 class ShiftEngine(Engine):
     """Measures all derivatives up to the order of a request, and at least to `order`, in one batch.
 
-    `growth` is the factor by which each wire grows a state that the backend holds in memory. With `defers`,
-    conditional gates are shifted as the controlled ones that they become.
+    A subclass finds the outcomes at shifted parameter vectors, which are called points. `growth` is the
+    factor by which each wire grows a state that it holds in memory. With `defers`, conditional gates are
+    shifted as the controlled ones that they become.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        backend: Callable[[Sequence[ShiftedCircuit]], Backend],
-        order: int = 0,
-        growth: int = 0,
-        defers: bool = False,
-    ) -> None:
+    def __init__(self, program: Program, order: int = 0, growth: int = 0, defers: bool = False) -> None:
         super().__init__(program)
-        self._circuits = [ShiftedCircuit(circuit, program.one, defers) for circuit in program.circuits]
-        self._backend, self._order, self._growth = backend(self._circuits), order, growth
-        self.is_exact, self.is_remote = self._backend.is_exact, self._backend.is_remote
+        self.circuits = [ShiftedCircuit(circuit, program.one, defers) for circuit in program.circuits]
+        self._order, self._growth = order, growth
+
+    @abc.abstractmethod
+    def outcomes_at(self, points: Sequence[Array], copies: int) -> list[Array]:
+        """Return each circuit's ``outcomes[copy, point, outcome]``. Later copies are draws of shot noise."""
+
+    @abc.abstractmethod
+    def points_cost(self, counts: Sequence[int]) -> Cost:
+        """Return the price of `outcomes_at` for so many points of each circuit."""
+
+    def point_counts(self, request: Request) -> list[int]:
+        """Count the points of each circuit that one sample needs."""
+        return [circuit.evaluations(max(self._order, request.order)) for circuit in self.circuits]
 
     def circuit_cost(self, request: Request) -> Cost:
-        points = self._points(request)
-        cost = self._backend.cost(points)
-        tables = sum(
-            count * len(circuit.outcomes) for count, circuit in zip(points, self._circuits, strict=True)
-        )
-        qubits = max((len(circuit.wires) for circuit in self._circuits), default=0)
-        memory = (cost.memory + 32 * tables) * request.copies + 32 * self._growth**qubits
+        counts = self.point_counts(request)
+        cost = self.points_cost(counts)
+        outcomes = sum(n * sum(c.outcome_counts) for n, c in zip(counts, self.circuits, strict=True))
+        qubits = max((len(circuit.wires) for circuit in self.circuits), default=0)
+        memory = (cost.memory + 32 * outcomes) * request.copies + 32 * self._growth**qubits
         return cost._replace(qubits=qubits, memory=memory)
-
-    def batch_jobs(self, request: Request, samples: int) -> int:
-        return self._backend.jobs([samples * count for count in self._points(request)])
 
     def run(self, angles: Array, request: Request) -> Evaluation:
         order, samples = max(self._order, request.order), angles.shape[2]
-        columns = [np.searchsorted(self.program.angle_nodes, circuit.nodes) for circuit in self._circuits]
-        shifted = [
-            c.points(angles[0, 0][:, used] * c.scales, order)
-            for c, used in zip(self._circuits, columns, strict=True)
-        ]
-        results = self._backend.evaluate([points for points, _ in shifted], request.copies)
-        tables = []
-        for circuit, used, outcomes, (_, factors) in zip(
-            self._circuits, columns, results, shifted, strict=True
-        ):
-            combination = circuit.design(order).combination
+        points, readings = [], []
+        for circuit in self.circuits:
+            columns = np.searchsorted(self.program.angle_nodes, circuit.nodes)
+            shifted, factors = circuit.points(angles[0, 0][:, columns] * circuit.scales, order)
+            points.append(shifted)
+            readings.append((factors, circuit.design(order).combination, columns[circuit.trained]))
+        results, tables = self.outcomes_at(points, request.copies), []
+        for outcomes, (factors, combination, trained) in zip(results, readings, strict=True):
             by_move = (outcomes * factors[:, None]).reshape(request.copies, samples, combination.shape[1], -1)
             by_move = np.moveaxis(by_move, 2, 0)
             derivatives = (combination @ by_move.reshape(len(by_move), -1)).reshape(-1, *by_move.shape[1:])
-            tables.append((derivatives, used[circuit.trained]))
+            tables.append((derivatives, trained))
         return _Derivatives(tables, angles)
-
-    def _points(self, request: Request) -> list[int]:
-        return [circuit.evaluations(max(self._order, request.order)) for circuit in self._circuits]
 
 
 class _Derivatives:
@@ -101,9 +78,8 @@ class _Derivatives:
             outcomes.append(np.empty((*self._angles.shape[:3], table.shape[-1])))
             outcomes[-1][0] = table[0]
             if self._is_dual:
-                outcomes[-1][1] = np.einsum(
-                    "kne,cnk->cne", table[1 : 1 + len(trained), 0], self._angles[1][..., trained]
-                )
+                directions = self._angles[1][..., trained]
+                outcomes[-1][1] = np.einsum("kne,cnk->cne", table[1 : 1 + len(trained), 0], directions)
         return np.concatenate(outcomes, axis=-1)
 
     def pull_back(self, cotangents: Array) -> Array:

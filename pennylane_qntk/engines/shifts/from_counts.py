@@ -18,14 +18,14 @@ _WORST_CONDITION = 50
 
 
 def calibration_patterns(qubits: int) -> Array:
+    """Return the bit strings that a readout calibration prepares, one in each row."""
     return all_bits(qubits) if qubits <= COMPLETE_QUBITS else np.repeat([[0], [1]], qubits, axis=1)
 
 
 def jittered(counts: Counts, copies: int, random: np.random.Generator) -> Any:
-    """Return the frequencies, and below them ``copies - 1`` Gaussian draws about them; see `copies`.
+    """Return the frequencies, and below them ``copies - 1`` Gaussian draws about them; see `noise_copies`.
 
-    The draws' covariance is the unbiased estimate of the frequencies' own, ``(diag f - f f^T) / (shots -
-    1)``.
+    Their covariance, ``(diag f - f f^T) / (shots - 1)``, is an unbiased estimate of that of the frequencies.
     """
     frequencies = counts.frequencies
     if copies == 1 or counts.shots is None:
@@ -47,10 +47,8 @@ class Correction:
         qubits = bits[0].shape[1]
         self.is_complete = qubits <= COMPLETE_QUBITS
         if self.is_complete:
-            columns = [
-                np.bincount(to_indices(b), f, 2**qubits) for b, f in zip(bits, frequencies, strict=True)
-            ]
-            confusion = np.transpose(columns)
+            columns = zip(bits, frequencies, strict=True)
+            confusion = np.transpose([np.bincount(to_indices(b), f, 2**qubits) for b, f in columns])
         else:
             ones = np.transpose([f @ b for b, f in zip(bits, frequencies, strict=True)])
             confusion = np.stack([1 - ones, ones], axis=1)
@@ -64,8 +62,14 @@ class Correction:
         self.inverse = np.linalg.inv(confusion)
 
 
+def corrections(calibration: Sequence[Counts], copies: int, random: np.random.Generator) -> list[Correction]:
+    """Return a correction for each copy, so that error bars include the calibration's shot noise."""
+    draws = [jittered(counts, copies, random).toarray() for counts in calibration]
+    return [Correction([counts.bits for counts in calibration], rows) for rows in zip(*draws, strict=True)]
+
+
 def add_outcomes(
-    table: Array, basis: Basis, bits: Array, frequencies: Any, correction: Correction | None
+    table: Array, basis: Basis, bits: Array, frequencies: Any, correction: Correction | None = None
 ) -> None:
     """Add one basis's share to ``table[point, outcome]``."""
     if correction is not None and correction.is_complete:
@@ -101,6 +105,6 @@ def _indicators(term: Lookup, bits: Array, correction: Correction | None) -> Any
         return csr_array((np.ones(len(bits)), places), shape=(len(bits), 2 ** len(term.positions)))
     weights = np.ones((len(bits), 1))
     for position in term.positions:
-        own = correction.inverse[position].T[bits[:, position]]
-        weights = (weights[:, :, None] * own[:, None]).reshape(len(bits), -1)
+        inverse = correction.inverse[position].T[bits[:, position]]
+        weights = (weights[:, :, None] * inverse[:, None]).reshape(len(bits), -1)
     return weights

@@ -65,6 +65,7 @@ def rules(op: Any, amplitudes: bool, defers: bool = False) -> list[Rule]:
 
 
 def _spectra(op: Any) -> list[tuple[float, ...]] | None:
+    """Return the eigenvalues of each parameter's generator, or None if `op` must be decomposed."""
     if type(op) in _SPECTRA:
         return _SPECTRA[type(op)]  # type: ignore[return-value]
     base = op

@@ -16,7 +16,7 @@ class Experiment(NamedTuple):
     """One parametrised circuit, read in the computational basis.
 
     Attributes:
-        operations: From a vector of `parameters` numbers to PennyLane operators, basis change included. The
+        operations: Turns a vector of `parameters` numbers into operators, basis change included. The
             vector may be an object array of symbols, as long as every parametrised gate takes plain angles.
         wires: The measured wires. With `mid_circuit` values, those are the bits instead.
         shots: The shots for each parameter vector, or None for exact probabilities.
@@ -32,11 +32,6 @@ class Experiment(NamedTuple):
     broadcasts: bool = False
     mid_circuit: Any = None
 
-    @classmethod
-    def of_pattern(cls, wires: Sequence[Hashable], ones: Sequence[int], shots: int | None) -> "Experiment":
-        gates = [qp.X(wire) if one else qp.Identity(wire) for wire, one in zip(wires, ones, strict=True)]
-        return cls(lambda _: gates, 0, wires, shots, gates)
-
 
 class Counts(NamedTuple):
     """``frequencies[point, k]`` is the share of a point's shots that gave the bit string ``bits[k]``."""
@@ -47,24 +42,29 @@ class Counts(NamedTuple):
 
     @classmethod
     def from_frequencies(cls, frequencies: Array, shots: int | None) -> "Counts":
-        """From an array over all bit strings in PennyLane's order: the first wire is most significant."""
+        """Read an array over all bit strings, in PennyLane's order: the first wire is most significant."""
         return cls(all_bits(frequencies.shape[1].bit_length() - 1), csr_array(frequencies), shots)
 
     @classmethod
     def from_samples(cls, samples: Array) -> "Counts":
-        """From bits of shape ``(points, shots, wires)``."""
+        """Count bits of shape ``(points, shots, wires)``."""
         points, shots, width = samples.shape
+        strings = samples.reshape(-1, width)
         if width < 63:
-            codes, found = np.unique(to_indices(samples.reshape(-1, width)), return_inverse=True)
-            bits = (codes[:, None] >> np.arange(width)[::-1] & 1).astype(np.uint8)
+            codes, columns = np.unique(to_indices(strings), return_inverse=True)
+            bits = _to_bits(codes, width)
         else:
-            bits, found = np.unique(samples.reshape(-1, width).astype(np.uint8), axis=0, return_inverse=True)
-        places = (np.repeat(np.arange(points), shots), found.ravel())
-        return cls(bits, csr_array((np.ones(found.size), places), shape=(points, len(bits))) / shots, shots)
+            bits, columns = np.unique(strings.astype(np.uint8), axis=0, return_inverse=True)
+        places = (np.repeat(np.arange(points), shots), columns.ravel())
+        return cls(bits, csr_array((np.ones(len(strings)), places), (points, len(bits))) / shots, shots)
 
 
 def all_bits(width: int) -> Array:
-    return (np.arange(2**width)[:, None] >> np.arange(width)[::-1] & 1).astype(np.uint8)
+    return _to_bits(np.arange(2**width), width)
+
+
+def _to_bits(indices: Array, width: int) -> Array:
+    return (indices[:, None] >> np.arange(width)[::-1] & 1).astype(np.uint8)
 
 
 def to_indices(bits: Array) -> Array:
@@ -77,10 +77,8 @@ def to_indices(bits: Array) -> Array:
 def draw(probabilities: Array, shots: int | None, random: np.random.Generator) -> Counts:
     """Return the counts of `shots` draws from each row, or the rows themselves without shots."""
     if shots is not None:
-        probabilities = probabilities.clip(0)
-        probabilities = (
-            random.multinomial(shots, probabilities / probabilities.sum(axis=1, keepdims=True)) / shots
-        )
+        chances = probabilities.clip(0)
+        probabilities = random.multinomial(shots, chances / chances.sum(axis=1, keepdims=True)) / shots
     return Counts.from_frequencies(probabilities, shots)
 
 
@@ -90,7 +88,7 @@ class Prepared(NamedTuple):
     Attributes:
         payload: Whatever the sampler needs.
         qubits: The hardware qubit behind each measured bit, which readout mitigation calibrates.
-        shots: The shots that each point will get.
+        shots: The shots that each point, or parameter vector, will get.
         seconds: A rough time for one point. Work is sent in batches of a few seconds, so 0 sends it all.
         size: The bytes that one point needs while it runs.
     """
@@ -121,7 +119,8 @@ class Sampler(abc.ABC):
         self, qubits: Sequence[Hashable], ones: Sequence[int], shots: int | None
     ) -> Prepared:
         """Compile the circuit without parameters that sets these hardware qubits to `ones` and reads them."""
-        return self.prepare(Experiment.of_pattern(qubits, ones, shots))
+        gates = [qp.X(qubit) if one else qp.Identity(qubit) for qubit, one in zip(qubits, ones, strict=True)]
+        return self.prepare(Experiment(lambda _: gates, 0, qubits, shots, gates))
 
     @abc.abstractmethod
     def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
@@ -130,3 +129,14 @@ class Sampler(abc.ABC):
     def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
         """Count the jobs that `run` submits for so many points of each experiment."""
         return 1
+
+
+class LocalSampler(Sampler):
+    """A sampler that submits no jobs. Each payload maps points, a stream and a memory limit to `Counts`."""
+
+    def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
+        random, memory = context.stream(self.device_stream), context.options.memory_limit()
+        return [prepared.payload(points, random, memory) for prepared, points in work]
+
+    def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
+        return 0

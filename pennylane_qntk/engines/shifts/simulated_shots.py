@@ -12,8 +12,7 @@ from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.program import Draft, build_program, real_array
 from pennylane_qntk.circuits.readout import split
 from pennylane_qntk.circuits.tracer.traced import objects_of
-from pennylane_qntk.engines.run import RunContext
-from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, Prepared, Sampler, draw
+from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, LocalSampler, Prepared, draw
 from pennylane_qntk.engines.simulator.cpu.engine import SimulatorEngine
 from pennylane_qntk.engines.simulator.offers import NOISY_TARGET
 from pennylane_qntk.engines.task import Request, Task
@@ -35,13 +34,10 @@ class Probabilities:
     ) -> None:
         graph = Graph([1.0] * parameters, parameters)
         try:
-            tape = qp.tape.QuantumScript(
-                operations(objects_of(real_array(graph, range(parameters)))), [qp.probs(wires)]
-            )
-            (tape,), _ = qp.defer_measurements(tape)
-            draft = Draft(
-                expand(tape.operations, NOISY_TARGET.keeps), [split(tape.measurements[0], None)], None
-            )
+            gates = operations(objects_of(real_array(graph, range(parameters))))
+            (tape,), _ = qp.defer_measurements(qp.tape.QuantumScript(gates, [qp.probs(wires)]))
+            readout = split(tape.measurements[0], None)
+            draft = Draft(expand(tape.operations, NOISY_TARGET.keeps), [readout], None)
             program = build_program(graph, [draft], lambda results: results[0], True, None)
         except (Untraceable, TypeError) as error:
             raise Unsupported(
@@ -59,8 +55,8 @@ class Probabilities:
         return outputs[0, :, 0]
 
 
-class SimulatedSampler(Sampler):
-    """Stands in for ``default.mixed``, and follows its seed unless the run has one."""
+class SimulatedSampler(LocalSampler):
+    """Draws shots in place of ``default.mixed``, from its random stream unless the run has a seed."""
 
     def __init__(self, device: Any) -> None:
         self.device_stream = device_stream(device)
@@ -69,12 +65,9 @@ class SimulatedSampler(Sampler):
         if experiment.mid_circuit is not None:
             raise Unsupported("the circuit samples mid-circuit measurements")
         simulator = Probabilities(experiment.operations, experiment.parameters, experiment.wires)
+
+        def run(points: Array, random: np.random.Generator, memory: int) -> Counts:
+            return draw(simulator(points, memory), experiment.shots, random)
+
         size = 8 * experiment.parameters + 64 * 2 ** len(experiment.wires)
-        return Prepared(simulator, tuple(experiment.wires), experiment.shots, simulator.cost.seconds, size)
-
-    def run(self, work: Sequence[tuple[Prepared, Array]], context: RunContext) -> list[Counts]:
-        random, memory = context.stream(self.device_stream), context.options.memory_limit()
-        return [draw(prepared.payload(points, memory), prepared.shots, random) for prepared, points in work]
-
-    def jobs(self, work: Sequence[tuple[Prepared, int]]) -> int:
-        return 0
+        return Prepared(run, tuple(experiment.wires), experiment.shots, simulator.cost.seconds, size)

@@ -19,7 +19,7 @@ from qiskit_ibm_runtime.fake_provider import FakeBogotaV2
 import pennylane_qntk as pq
 from pennylane_qntk.engines.qiskit import runtime
 from pennylane_qntk.engines.qiskit.descriptions import describe_call
-from pennylane_qntk.engines.qiskit.record import Record
+from pennylane_qntk.engines.qiskit.record import JobRecord
 from tests.engines.qiskit.test_runtime import SPLIT, WEIGHTS, X, fail, model, records, remote, service, spent
 
 __all__ = ["service"]
@@ -113,8 +113,8 @@ def test_equal_calls_on_two_threads_have_their_own_jobs(monkeypatch, jit, first_
 
 HOLD = """
 import sys
-from pennylane_qntk.engines.qiskit.record import Record
-record = Record(sys.argv[1])
+from pennylane_qntk.engines.qiskit.record import JobRecord
+record = JobRecord(sys.argv[1])
 record.claim("first", "call")
 record.write("first", "paid")
 print(flush=True)
@@ -124,7 +124,7 @@ sys.stdin.read()
 
 def test_a_record_is_taken_over_only_once_its_process_has_ended(tmp_path):
     def claimed():
-        record = Record(tmp_path)
+        record = JobRecord(tmp_path)
         record.claim("first", "call")
         return record
 

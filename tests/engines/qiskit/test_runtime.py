@@ -31,7 +31,7 @@ import pennylane_qntk as pq
 from pennylane_qntk.engines.qiskit.descriptions import describe
 from pennylane_qntk.engines.qiskit.jobs import Jobs, Order
 from pennylane_qntk.engines.qiskit.packing import Demand, Limits, pack
-from pennylane_qntk.engines.qiskit.record import Record, default_folder
+from pennylane_qntk.engines.qiskit.record import JobRecord, default_folder
 
 ROOT = Path(__file__).parents[3]
 X, WEIGHTS = np.array([0.3, 1.1, 2.0]), np.array([0.4, 0.9])
@@ -530,7 +530,7 @@ def test_a_circuit_is_known_by_its_angles_and_not_by_its_objects():
 def test_a_record_of_version_1_is_read(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/record_v1", tmp_path, dirs_exist_ok=True)
     waiting = SimpleNamespace(status=lambda: "QUEUED", job_id=lambda: "job-2", result=lambda: [{"11": 8}])
-    jobs = Jobs(Record(tmp_path), "fake_bogota", SimpleNamespace(job={"job-2": waiting}.get))
+    jobs = Jobs(JobRecord(tmp_path), "fake_bogota", SimpleNamespace(job={"job-2": waiting}.get))
     found = jobs.complete([Order(key, pytest.fail, list) for key in ("finished", "submitted")])
     assert found == [{"00": 5, "10": 3}, {"11": 8}]
 

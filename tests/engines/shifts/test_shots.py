@@ -1,6 +1,7 @@
 """Bias, error bars, noise floors, budgets and readout mitigation, against exact results."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pennylane as qp
@@ -153,3 +154,19 @@ def test_readout_mitigation_undoes_the_errors_exactly(qubits):
     expected = oracle_of(qp.QNode(circuit, qp.device("default.qubit")), X[:1], W[:2]).jacobian
     assert_close(pq.jacobian(noisy, mitigation="readout")(X[:1], W[:2]), expected)
     assert np.abs(pq.jacobian(noisy)(X[:1], W[:2]) - expected).max() > 0.01
+
+
+@pytest.mark.parametrize("wires", [2, 13])
+@pytest.mark.parametrize("on_executor", [False, True])
+def test_a_tape_gets_no_more_shots_than_fit_in_memory(wires, on_executor, mocker):
+    def parity(x, w):
+        qp.RY(x + w[0], 0)
+        return qp.expval(qp.prod(*map(qp.Z, range(wires))))
+
+    shots, limit, execute = 20_001, 1_020_000 * wires, mocker.spy(qp, "execute")
+    with ThreadPoolExecutor(1) as pool:
+        options = {"max_memory": limit, "executor": pool if on_executor else None, "seed": 0}
+        jacobian = pq.jacobian(sampled(shots, parity, "default.qubit"), **options)(X[:, 0], W[:1])
+    asked = [tape.shots.total_shots for call in execute.call_args_list for tape in call.args[0]]
+    assert max(asked) < shots and sum(asked) == 3 * len(X) * shots
+    assert np.abs(jacobian[:, 0] + np.sin(X[:, 0] + W[0])).max() < 4 / (2 * shots) ** 0.5

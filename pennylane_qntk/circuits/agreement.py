@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,8 @@ def require_close(pairs: Iterable[Pair], node_values: Array | None, bits: int) -
                 continue
         tolerance = agreement_at(min(bits, _bits_of(one), _bits_of(other)))
         if not are_close(peek(one, node_values), peek(other), tolerance):
-            raise Mismatch(f"a plain run of the circuit gives {_name(owner)} other parameters than its trace")
+            name = getattr(owner, "name", None) or "a measurement"
+            raise Mismatch(f"a plain run of the circuit gives {name} other parameters than its trace")
 
 
 def are_close(one: Array, other: Array, tolerance: float) -> bool:
@@ -87,8 +88,9 @@ def paired(ours: Any, plain: Any) -> list[Pair]:
         elif isinstance(one, str | range | qp.wires.Wires):
             if one != other:
                 raise _other_gates(owner)
-        elif describe := next((rule for base, rule in _DESCRIPTIONS.items() if isinstance(one, base)), None):
-            visit(describe(one), describe(other), other if isinstance(one, qp.operation.Operator) else owner)
+        else:
+            owner = other if isinstance(one, qp.operation.Operator) else owner
+            visit(_contents(one), _contents(other), owner)
 
     visit(ours, plain, None)
     return pairs
@@ -98,6 +100,20 @@ def paired(ours: Any, plain: Any) -> list[Pair]:
 def _is_fixed_gate(kind: type) -> bool:
     """Whether `kind` is one of PennyLane's gates of a fixed size, which have no settings."""
     return kind.__module__.startswith(_GATE_MODULES) and type(getattr(kind, "num_wires", None)) is int
+
+
+def _contents(value: Any) -> Any:
+    """Return what must agree in two objects of one type, or None for a type that is not compared."""
+    if isinstance(value, qp.operation.Operator):
+        return _parts_of(value)
+    if isinstance(value, qp.measurements.MeasurementProcess):
+        return next((part for part in (value.obs, value.mv) if part is not None), value.wires)
+    if isinstance(value, qp.tape.QuantumScript):
+        return [value.operations, value.measurements]
+    if isinstance(value, qp.ops.MeasurementValue):  # PennyLane lists its measurements in a random order
+        is_small = len(value.measurements) <= _MOST_COMPARED_MEASUREMENTS
+        return [sorted(map(str, value.wires)), sorted(value.branches.values()) if is_small else None]
+    return [item for item in value.items() if item[0] not in _LABELS] if isinstance(value, dict) else None
 
 
 def _parts_of(op: Any) -> list[Any]:
@@ -112,29 +128,6 @@ def _parts_of(op: Any) -> list[Any]:
     return parts
 
 
-def _subject_of(measurement: Any) -> Any:
-    return next((part for part in (measurement.obs, measurement.mv) if part is not None), measurement.wires)
-
-
-def _settings_in(settings: dict[Any, Any]) -> list[Any]:
-    return [item for item in settings.items() if item[0] not in _LABELS]
-
-
-def _outcomes_of(value: Any) -> list[Any]:
-    """Describe a function of mid-circuit measurements. PennyLane lists those in a random order."""
-    is_small = len(value.measurements) <= _MOST_COMPARED_MEASUREMENTS
-    return [sorted(map(str, value.wires)), sorted(value.branches.values()) if is_small else None]
-
-
-_DESCRIPTIONS: dict[type, Callable[[Any], Any]] = {
-    qp.operation.Operator: _parts_of,
-    qp.measurements.MeasurementProcess: _subject_of,
-    qp.tape.QuantumScript: lambda tape: [tape.operations, tape.measurements],
-    qp.ops.MeasurementValue: _outcomes_of,
-    dict: _settings_in,
-}
-
-
 def is_numeric(value: Any) -> bool:
     """Whether `value` is a number or an array, of any library."""
     if isinstance(value, np.ndarray):
@@ -145,13 +138,8 @@ def is_numeric(value: Any) -> bool:
 def _bits_of(value: Any) -> int:
     if type(value) in (Real, float, np.float64):
         return DOUBLE_BITS
-    return significant_bits(
-        str(getattr(value, "dtype", "")).removeprefix("torch.").replace("complex64", "float32")
-    )
-
-
-def _name(owner: Any) -> str:
-    return getattr(owner, "name", None) or "a measurement"
+    dtype_name = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    return significant_bits(dtype_name.replace("complex64", "float32"))
 
 
 def _other_gates(owner: Any) -> Mismatch:

@@ -37,7 +37,7 @@ def as_amplitudes(measurement: Any) -> Amplitudes | None:
 def read_amplitudes(
     tape: Any, chosen: Sequence[int] | None, device: Any
 ) -> tuple[Sequence[Any], Callable[[Any], Any]]:
-    """Give ``qp.state()``, whose wires are already named, tapes of its own: its shift rules differ."""
+    """Measure ``qp.state()``, whose wires are already named, on separate tapes: its shift rules differ."""
     is_state = [type(measurement) is StateMP for measurement in tape.measurements]
     if not any(is_state):
         if chosen is not None:
@@ -49,19 +49,19 @@ def read_amplitudes(
     if _returns_states(tape, device):
         measurement = _AmplitudesMP(wires=wires)
         measurement.indices = indices
-        own, amplitudes_of = [tape.copy(measurements=[measurement])], lambda results: results[0]
+        state_tapes, amplitudes_of = [tape.copy(measurements=[measurement])], lambda results: results[0]
     else:
-        own, amplitudes_of = _hadamard_tests(tape, wires, indices, device)
+        state_tapes, amplitudes_of = _hadamard_tests(tape, wires, indices, device)
     others = [
         tape.copy(measurements=[m]) for m, state in zip(tape.measurements, is_state, strict=True) if not state
     ]
 
     def combine(results: Sequence[Any]) -> Any:
-        amplitudes, rest = amplitudes_of(results[: len(own)]), iter(results[len(own) :])
-        found = tuple(amplitudes if state else next(rest) for state in is_state)
-        return found[0] if len(found) == 1 else found
+        amplitudes, rest = amplitudes_of(results[: len(state_tapes)]), iter(results[len(state_tapes) :])
+        ordered = tuple(amplitudes if state else next(rest) for state in is_state)
+        return ordered[0] if len(ordered) == 1 else ordered
 
-    return own + others, combine
+    return state_tapes + others, combine
 
 
 def _checked_indices(chosen: Sequence[int] | None, qubits: int) -> Sequence[int]:
@@ -99,7 +99,10 @@ def _returns_states(tape: Any, device: Any) -> bool:
 
 
 def _hadamard_tests(tape: Any, wires: Any, indices: Sequence[int], device: Any) -> tuple[list[Any], Any]:
-    """On ``|0>|i> + |1>U|0>``, the ancilla's X and Y are the real and imaginary parts of ``<i|U|0>``."""
+    """Return two tapes for each amplitude, and the function from their results to the amplitudes.
+
+    On ``|0>|i> + |1>U|0>``, the ancilla's X and Y are the real and imaginary parts of ``<i|U|0>``.
+    """
     used = qp.wires.Wires.all_wires(op.wires for op in tape.operations)
     idle = [wire for wire in wires if wire not in used]
     if device is not None and device.wires and not idle:
@@ -128,6 +131,6 @@ def _hadamard_tests(tape: Any, wires: Any, indices: Sequence[int], device: Any) 
 
     def amplitudes_of(results: Sequence[Any]) -> Any:
         parts = iter(results)
-        return np.stack([next(parts) + 1j * next(parts) if found else 0j for found in reachable])
+        return np.stack([next(parts) + 1j * next(parts) if is_read else 0j for is_read in reachable])
 
     return tapes, amplitudes_of

@@ -12,8 +12,9 @@ import pennylane as qp
 from autograd.tracer import Box
 
 from pennylane_qntk.circuits.tracer.traced import nested
+from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.support import compat
-from pennylane_qntk.support.arrays import Array, library_of, to_numpy
+from pennylane_qntk.support.arrays import Array, ArrayType, is_tensor, library_of, to_numpy
 
 _TORCH_EXITS = ("item", "tolist", "numpy", "__array__", "__float__", "__complex__")
 _TORCH_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -23,7 +24,8 @@ def derivatives(
     function: Callable[[Any], Any], point: Array, library: str, order: int, device: Any = None
 ) -> list[Array]:
     """Return the derivatives of a vector function up to `order`, the zeroth excepted."""
-    differentiate = {"numpy": autograd.jacobian, "torch": _torch_jacobian, "jax": _jax_jacobian}[library]
+    differentiate = _torch_jacobian if library == "torch" else autograd.jacobian
+    differentiate = sys.modules["jax"].jacfwd if library == "jax" else differentiate
     tensors = []
     with double_precision(library):
         for _ in range(order):
@@ -65,9 +67,8 @@ def weighted_real_part(value: Any, factors: list[float]) -> Any:
     value = qp.math.real(value) if "complex" in str(value.dtype) else value
     if not value.shape:
         return value * factors[0]
-    return (
-        value * native(np.reshape(factors, value.shape), library_of(value), getattr(value, "device", None))
-    ).sum()
+    weights = native(np.reshape(factors, value.shape), library_of(value), getattr(value, "device", None))
+    return (value * weights).sum()
 
 
 def run(function: Callable[[Any], Any], point: Array, library: str, device: Any = None) -> None:
@@ -81,11 +82,22 @@ def run(function: Callable[[Any], Any], point: Array, library: str, device: Any 
             sys.modules["jax"].jvp(function, *[(native(point, library),)] * 2)
 
 
+def held_as(array: Any, held: ArrayType, device: Any = None, trains: bool = False) -> Any:
+    """Return a copy of NumPy numbers in the library and dtype of `held`."""
+    if held.library == "torch":
+        torch = sys.modules["torch"]
+        return torch.tensor(np.array(array), dtype=getattr(torch, held.dtype, None), device=device)
+    if held.library == "jax":
+        jax = sys.modules["jax"]
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(np.array(array, jax.dtypes.canonicalize_dtype(jax.numpy.dtype(held.dtype))))
+    copy = np.array(array, held.numpy_dtype)
+    return qp.numpy.tensor(copy, requires_grad=trains) if held.library == "autograd" else copy[()]
+
+
 def native(array: Any, library: str, device: Any = None) -> Any:
-    """Return a copy of a NumPy array in `library`."""
-    if library == "torch":
-        return sys.modules["torch"].tensor(np.array(array), device=device)
-    return array.copy() if library == "numpy" else qp.math.asarray(np.array(array), like=library)
+    """Return a copy of a NumPy array in `library`, with the same dtype."""
+    return held_as(array, ArrayType(library, array.dtype.name), device)
 
 
 @contextlib.contextmanager
@@ -98,6 +110,7 @@ def following_gradients() -> Iterator[None]:
 
 @contextlib.contextmanager
 def double_precision(library: str) -> Iterator[None]:
+    """Open a block in which `library` can differentiate in double precision."""
     if library == "jax":
         import jax.experimental
 
@@ -113,9 +126,18 @@ def double_precision(library: str) -> Iterator[None]:
 def lets_numbers_out(function: Callable[[Any], Any], point: Array, library: str, device: Any) -> bool:
     """Whether `function` makes plain numbers of its argument, as with ``item()``. Autograd itself raises."""
     if library == "torch":
-        with _lost_torch_gradients() as losses:
+        exits: list[bool] = []
+
+        def watch(operation: Any, args: Any, kwargs: Any) -> Any:
+            name = getattr(operation, "__name__", "")
+            is_rebuilt = name in _TORCH_CONSTRUCTORS and args and not is_tensor(args[-1], "torch")
+            if name in _TORCH_EXITS or is_rebuilt:
+                exits.extend(getattr(value, "requires_grad", False) for value in leaves_of(args))
+            return operation(*args, **kwargs)
+
+        with intercepting_torch(watch):
             run(function, point, library, device)
-        return bool(losses)
+        return any(exits)
     if library == "jax":
         jax = sys.modules["jax"]
 
@@ -131,63 +153,43 @@ def lets_numbers_out(function: Callable[[Any], Any], point: Array, library: str,
     return False
 
 
-@contextlib.contextmanager
-def _lost_torch_gradients() -> Iterator[list[str]]:
-    """List the calls in the block that make plain numbers or a new leaf of a tensor that has a gradient."""
-    torch, names = sys.modules["torch"], []
-
-    def requires_grad(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return any(map(requires_grad, value))
-        return getattr(value, "requires_grad", False)
-
-    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name = getattr(function, "__name__", "")
-            is_rebuilt = name in _TORCH_CONSTRUCTORS and args and not torch.is_tensor(args[-1])
-            if (name in _TORCH_EXITS or is_rebuilt) and requires_grad(args):
-                names.append(name)
-            return function(*args, **(kwargs or {}))
-
-    with Watch():
-        yield names
-
-
-def _jax_jacobian(function: Callable[[Any], Any]) -> Any:
-    import jax
-
-    return jax.jacfwd(function)
-
-
 def _torch_jacobian(function: Callable[[Any], Any]) -> Any:
-    import torch
-
-    return lambda point: torch.autograd.functional.jacobian(
-        lambda variables: function(variables.clone()), point, create_graph=True
-    )
-
-
-@functools.cache
-def _widening_mode() -> Any:
-    import torch
-
-    def widened(value: Any) -> Any:
-        return value.double() if torch.is_tensor(value) and value.dtype == torch.float32 else value
-
-    class Widening(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            try:
-                return function(*args, **(kwargs or {}))
-            except RuntimeError:
-                name = getattr(function, "__name__", "")
-                if name.endswith("_") and name not in ("__matmul__", "__rmatmul__"):
-                    raise  # it may write to its argument
-                args, kwargs = nested(widened, (args, kwargs or {}))
-                return function(*args, **kwargs)
-
-    return Widening
+    jacobian = sys.modules["torch"].autograd.functional.jacobian
+    return lambda point: jacobian(lambda variables: function(variables.clone()), point, create_graph=True)
 
 
 def widening_torch() -> Any:
     """Return a context in which torch takes mixed precision, as in a product of matrices, for double."""
-    return _widening_mode()()
+    torch = sys.modules["torch"]
+
+    def widened(value: Any) -> Any:
+        return value.double() if torch.is_tensor(value) and value.dtype == torch.float32 else value
+
+    def retry_widened(operation: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return operation(*args, **kwargs)
+        except RuntimeError:
+            name = getattr(operation, "__name__", "")
+            if name.endswith("_") and name not in ("__matmul__", "__rmatmul__"):
+                raise  # it may write to its argument
+            return operation(*nested(widened, args), **nested(widened, kwargs))
+
+    return intercepting_torch(retry_widened)
+
+
+def intercepting_torch(handle: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return a context in which each call of torch goes to ``handle(function, args, kwargs)``."""
+    mode = _intercepting_mode()()
+    mode.handle = handle
+    return mode
+
+
+@functools.cache
+def _intercepting_mode() -> Any:
+    import torch
+
+    class Intercepting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handle(function, args, kwargs or {})
+
+    return Intercepting

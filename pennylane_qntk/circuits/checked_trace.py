@@ -10,16 +10,16 @@ import numpy as np
 from pennylane_qntk.circuits import autodiff
 from pennylane_qntk.circuits.agreement import Pair, are_close, paired, require_close
 from pennylane_qntk.circuits.errors import StoppedGradient
-from pennylane_qntk.circuits.graph import Graph
+from pennylane_qntk.circuits.graph import generic_direction
 from pennylane_qntk.circuits.parameters import is_library_class, peek, undisguised, varies
-from pennylane_qntk.circuits.plain import PlainRuns, shaped_like_a_sample
-from pennylane_qntk.circuits.source import Source
+from pennylane_qntk.circuits.sample import Sample
 from pennylane_qntk.circuits.tracer.dtypes import leaves
 from pennylane_qntk.circuits.tracer.rounding import agreement_at, rounding_of
 from pennylane_qntk.circuits.tracer.scalars import Real
-from pennylane_qntk.circuits.tracer.traced import objects_of
-from pennylane_qntk.inputs.data import NO_DATA, Data
+from pennylane_qntk.circuits.tracer.traced import objects_of, real_parts
+from pennylane_qntk.inputs.data import NO_DATA
 from pennylane_qntk.support.arrays import Array, is_tensor, to_numpy
+from pennylane_qntk.support.memory import slices
 
 # A step away from special values such as zeros, which would hide a fault. The longest that keeps the branch.
 _NUDGES = (0.07, 1e-3, 0.0)
@@ -32,16 +32,14 @@ class Trace:
     Args:
         tracer: The library whose arrays the function gets: "numpy" for traced ones, "torch" or "jax".
         traces_data: Whether the data is traced too. If not, the function gets the real sample.
-        with_torch: Whether the function may meet tensors.
     """
 
-    def __init__(
-        self, runs: PlainRuns, data: Data, graph: Graph, tracer: str, traces_data: bool, with_torch: bool
-    ) -> None:
-        self._runs, self._data, self.graph, self._tracer = runs, data, graph, tracer
-        self._features, self._traces_data = data.rows.shape[1], traces_data and data is not NO_DATA
+    def __init__(self, sample: Sample, tracer: str, traces_data: bool) -> None:
+        graph, runs = sample.graph(), sample.runs
+        self._sample, self._runs, self.graph, self._tracer = sample, runs, graph, tracer
+        self._features, self._traces_data = len(sample.row), traces_data and sample.data is not NO_DATA
         self._recorder: Any = None
-        if with_torch:
+        if "torch" in sample.libraries:
             from pennylane_qntk.circuits.tracer.torch_recorder import TorchRecorder
 
             self._recorder = TorchRecorder(graph)
@@ -70,19 +68,16 @@ class Trace:
                 yield
 
     def _run(self) -> tuple[Any, bool]:
+        """Call the function on the tracer's arrays."""
         runs, graph, features = self._runs, self.graph, self._features
-        held = [runs.weight_type(leaf) for leaf in runs.leaves]
-        arrays = [
-            leaves(graph, features + leaf.start, leaf.shape, t)
-            for leaf, t in zip(runs.leaves, held, strict=True)
-        ]
-        if self._traces_data:
-            held.append(runs.data_type)
-            arrays.append(leaves(graph, 0, self._data.shape, runs.data_type))
+        held = runs.types()
+        places = [(features + block.start, block.shape) for block in runs.blocks]
+        places += [(0, self._sample.data.shape)] if self._traces_data else []
+        arrays = [leaves(graph, *place, kind) for place, kind in zip(places, held, strict=False)]
         sample = None if self._traces_data else runs.sample(np.array(graph.values[:features]))
 
         def build(*given: Any) -> tuple[Any, bool]:
-            weights = dict(zip(runs.leaves, given, strict=False))
+            weights = dict(zip(runs.blocks, given, strict=False))
             return runs.build(given[-1] if self._traces_data else sample, weights.__getitem__, self._constant)
 
         if self._tracer == "jax":
@@ -94,12 +89,9 @@ class Trace:
             return built
         if self._tracer == "torch":
             with autodiff.following_gradients():
-                arrays = [
-                    self._recorder.tensor_of(array, dtype=t.dtype, device=runs.device)
-                    if t.library == "torch"
-                    else array
-                    for array, t in zip(arrays, held, strict=True)
-                ]
+                for k, (array, kind) in enumerate(zip(arrays, held, strict=False)):
+                    if kind.library == "torch":
+                        arrays[k] = self._recorder.tensor_of(array, dtype=kind.dtype, device=runs.device)
         with self.recording():
             tape, bare = build(*arrays)
         if self._recorder is not None and graph.failure is None:
@@ -114,25 +106,26 @@ class Trace:
             return np.asarray(value)  # qp.numpy would turn the traced arrays that it meets into bare objects
         return to_numpy(value, "a constant") if is_tensor(value, "jax") and self._tracer != "jax" else value
 
-    def check(self, source: Source, plain_tape: Any, other_rows: Array, is_known: bool) -> None:
-        """Raise unless the trace agrees with `plain_tape`, and with plain runs on `other_rows`.
+    def check(self, other_rows: Array, is_known: bool) -> None:
+        """Raise unless the trace agrees with plain runs on its sample and on `other_rows`.
 
         Unless the same trace `is_known` to agree there, it is checked at moved weights too.
         """
+        source = self._sample.source
         with self.recording():
             ours = source.rewritten(self.tape)
         point = np.array(self.graph.values[: self.graph.leaves])
-        self._require_same(ours, source.rewritten(plain_tape))
+        self._require_same(ours, source.rewritten(self._sample.plain_tape))
         rows = [row for row in other_rows if self._traces_data and self._holds(self._with_row(point, row))]
         knows_slopes = self._knows_slopes and not (self._recorder and self._recorder.has_stopped_gradients)
         is_known = is_known and knows_slopes  # the same values can come with other derivatives
         for row in rows[0 if is_known else 1 :]:
-            self._require_same_at(source, ours, self._with_row(point, row))
+            self._require_same_at(ours, self._with_row(point, row))
         if is_known:
             return
         moved = self._moved(self._with_row(point, rows[0]) if rows else point, moves_data=not rows)
         if knows_slopes or not self._slopes_agree_at(moved) or source.transforms:
-            self._require_same_at(source, ours, moved, may_be_invalid=True)
+            self._require_same_at(ours, moved, may_be_invalid=True)
 
     def _require_same(self, ours: Any, plain: Any, point: Array | None = None) -> list[Pair]:
         """Raise unless traced tapes are the plain ones, at the traced sample or at another `point`."""
@@ -147,13 +140,12 @@ class Trace:
         with self.recording():
             pairs = [(objects_of(ours), peek(theirs)) for _, ours, theirs in paired(self.tape, tape)]
         ours = np.concatenate([np.zeros(1, object), *(entries for entries, _ in pairs)], axis=None)
-        parts = [part for entry in ours for part in (entry.real, entry.imag)]
+        parts = real_parts(ours)
         nodes = [part.node if type(part) is Real else self.graph.one for part in parts]
         scales = np.array([1.0 if type(part) is Real else part for part in parts], float)
         tolerance = agreement_at(rounding_of(self.graph).fewest_bits())
         agrees = np.zeros(len(rows), bool)
-        step = max(1, _MOST_REPLAYED_NUMBERS // len(self.graph.values))
-        for chosen in (slice(start, start + step) for start in range(0, len(rows), step)):
+        for chosen in slices(len(rows), _MOST_REPLAYED_NUMBERS // len(self.graph.values)):
             count = len(rows[chosen])
             node_values = self.graph.replay(np.hstack([rows[chosen], np.tile(weights, (count, 1))]))
             theirs = np.zeros((count, len(ours)), complex)
@@ -174,22 +166,22 @@ class Trace:
 
     def _moved(self, point: Array, moves_data: bool) -> Array:
         """Return a generic point near `point` that takes the same branches."""
-        direction = 1 + np.cos(np.arange(len(point))) / 2
-        moves_data = moves_data and self._traces_data and self._data.kind == "f"
+        direction = generic_direction(len(point))
+        moves_data = moves_data and self._traces_data and self._sample.data.kind == "f"
         for first in (0, self._features) if moves_data else (self._features,):
             for size in _NUDGES[: None if first == self._features else -1]:
                 moved = point + size * direction * (np.arange(len(point)) >= first)
                 if first < self._features:
-                    moved[: self._features] = to_numpy(
-                        self._runs.sample(moved[: self._features]), "a sample"
-                    ).ravel()
+                    rounded = self._runs.sample(moved[: self._features])
+                    moved[: self._features] = to_numpy(rounded, "a sample").ravel()
                 if self._holds(moved):
                     return moved
         return point
 
-    def _require_same_at(self, source: Source, ours: Any, point: Array, may_be_invalid: bool = False) -> None:
+    def _require_same_at(self, ours: Any, point: Array, may_be_invalid: bool = False) -> None:
+        """Raise unless traced tapes are those of a new plain run at `point`."""
         try:
-            plain = source.rewritten(self._runs.tape(point[: self._features], point[self._features :])[0])
+            plain = self._sample.source.rewritten(self._runs.tape(*np.split(point, [self._features]))[0])
         except Exception:
             if may_be_invalid:  # the circuit need not accept numbers that its user never passed
                 return
@@ -203,14 +195,7 @@ class Trace:
         nodes, cotangents = [self.graph.one], [0.0]
 
         def weighted_sum(variables: Any) -> Any:
-            sample = (
-                runs.sample(point[:features])
-                if first == features
-                else shaped_like_a_sample(self._data, variables[:features])
-            )
-            weights = runs.differentiable(variables[features - first :])
-            tape = runs.build(sample, lambda leaf: leaf.cut(weights))[0]
-            autodiff.require_followed(tape.get_parameters(trainable_only=False))
+            tape = runs.followed_tape(variables, runs.sample(point[:first]) if first == features else None)[0]
             total = 0 * variables[0]
             for _, ours, plain in self._require_same(self.tape, tape, point):
                 parts = [ours] if type(ours) is Real else [entry.real for entry in objects_of(ours).flat]
@@ -229,8 +214,7 @@ class Trace:
             return False
         ours = self.graph.gradient(self.graph.replay([point])[0], np.array(nodes), np.array(cotangents))
         known = np.isfinite(theirs) & np.isfinite(ours)
-        if not are_close(
-            ours[known], theirs[known], 100 * agreement_at(rounding_of(self.graph).fewest_bits())
-        ):
+        tolerance = 100 * agreement_at(rounding_of(self.graph).fewest_bits())
+        if not are_close(ours[known], theirs[known], tolerance):
             raise StoppedGradient("the circuit gives a step a derivative of its own")
         return True

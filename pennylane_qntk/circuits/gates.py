@@ -60,7 +60,7 @@ def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states
         elif isinstance(op, qp.ops.Conditional):
             for inner in expand([qp.Identity(op.wires), op.base], keeps)[1:]:
                 gates.append(Gate(qp.ops.Conditional(op.meas_val, inner.op), inner.parameters))
-        elif (parts := _own_decomposition(as_written) or _decomposition(op)) is not None:
+        elif (parts := _users_decomposition(as_written) or _decomposition(op)) is not None:
             for part in parts:
                 visit(part)
         else:
@@ -73,6 +73,7 @@ def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states
 
 
 def initial_amplitudes(op: Any) -> Any:
+    """Return the state that a ``StatePrep`` prepares."""
     state = op.data[0]
     if trains(state) and (op.hyperparameters["normalize"] or op.hyperparameters["pad_with"] is not None):
         # PennyLane skips the division when the norm happens to be 1, and with it a derivative.
@@ -87,6 +88,7 @@ def _can_join(op: Any, gates: list[Gate]) -> bool:
 
 
 def _join(op: Any, gates: list[Gate]) -> None:
+    """Make the state that `op` prepares a factor of the initial state of `gates`."""
     state, wires = initial_amplitudes(op), op.wires
     if isinstance(gates[0].op, qp.StatePrep):
         first, (earlier,) = gates.pop(0)
@@ -95,7 +97,7 @@ def _join(op: Any, gates: list[Gate]) -> None:
     gates.insert(0, Gate(qp.StatePrep(np.eye(1, len(state))[0], wires), (state,)))
 
 
-def _own_decomposition(op: Any) -> list[Any] | None:
+def _users_decomposition(op: Any) -> list[Any] | None:
     """Decompose a user's operator on the tensors that its code is written for, if it holds any."""
     is_users = not is_library_class(type(op)) and op.has_decomposition
     return op.decomposition() if is_users and any(is_tensor(value, "torch") for value in op.data) else None
@@ -112,10 +114,8 @@ def _decomposition(op: Any) -> list[Any] | None:
         return None
     # PennyLane decomposes a controlled gate by looking at its matrix, which loses derivatives at special
     # angles.
-    wraps = type(op).__name__ in ("Controlled", "ControlledOp", "ControlledOp2") or (
-        isinstance(base, qp.ops.Exp) and base is not op
-    )
-    if wraps and varies(op):
+    is_controlled = type(op) in (qp.ops.Controlled, qp.ops.ControlledOp)
+    if (is_controlled or (isinstance(base, qp.ops.Exp) and base is not op)) and varies(op):
         inner = _decomposition(op.base)
         if inner is not None and isinstance(op, qp.ops.Adjoint):
             return [qp.adjoint(part) for part in reversed(inner)]
@@ -168,12 +168,14 @@ def _evolution(op: Any) -> list[Any] | None:
 
 
 def pauli_rotation(angle: Any, word: Any) -> Any:
+    """Return the gate ``exp(-i angle word / 2)``."""
     if not word:
         return qp.GlobalPhase(angle / 2)
     return qp.PauliRot(angle, "".join(word.values()), wires=list(word))
 
 
 def _matrix(op: Any) -> Any:
+    """Return the matrix of `op`, by steps that keep the derivatives of its parameters."""
     if varies(op) and not trains(op):
         raise Untraceable("a matrix depends on the data")
     if not (op.has_matrix or op.has_sparse_matrix):
@@ -213,7 +215,7 @@ def _matrix(op: Any) -> Any:
 
 
 def _exponential(matrix: Any) -> Any:
-    """Scale, sum the series and square: SciPy's ``expm`` has no derivative."""
+    """Return a matrix exponential by scaling and squaring, since SciPy's ``expm`` has no derivative."""
     halvings = max(0, math.frexp(np.linalg.norm(peek(matrix), 1))[1] + 1)
     matrix = matrix / 2**halvings
     result = identity = qp.math.convert_like(np.eye(len(matrix), dtype=complex), matrix)

@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
 
 
 class Graph:
-    """Nodes are numbered: first the data of one sample, then the weights, then all that follows.
+    """The scalar steps of one trace. Its nodes are one sample's data, the weights, and all that follows.
 
     Every node has its value for the sample being traced. Python code that looks at a value leaves a
     *guard*: the trace then holds only for samples that give that node the same value.
@@ -79,6 +79,7 @@ class Graph:
         return range(len(self.values) - count, len(self.values))
 
     def apply(self, code: int, a: int, b: int) -> int:
+        """Return the node of a scalar function of two nodes. A repeated step gives the same node."""
         key = (code, a, b)
         if key not in self.steps:
             if self.finished:
@@ -88,7 +89,9 @@ class Graph:
             flags = self.flags[a] | self.flags[b]
             if code >= STOP:
                 flags &= ~LIVE if code == STOP else LATE
-            self.steps[key] = self.append(_value(code, self.values[a], self.values[b]), flags)
+            x, y = self.values[a], self.values[b]
+            value = x + y if code == ADD else x * y if code == MULTIPLY else functions.expand(code, x, y)[0]
+            self.steps[key] = self.append(value, flags)
             if code > MULTIPLY:  # room for the two slopes
                 self.values += [0.0, 0.0]
                 self.flags += [0, 0]
@@ -126,7 +129,7 @@ class Graph:
     def nudged(self, size: float, first: int) -> Array:
         """Return the leaves, with those from `first` on moved in a generic direction."""
         leaves = np.array(self.values[: self.leaves])
-        leaves[first:] += size * (1 + np.cos(np.arange(self.leaves - first)) / 2)
+        leaves[first:] += size * generic_direction(self.leaves - first)
         return leaves
 
     def require_generic(self) -> None:
@@ -150,6 +153,7 @@ class Graph:
         return self.pin(node)
 
     def pin(self, node: int) -> float:
+        """Return a node's value, and leave a guard on it."""
         if self.finished:
             self.refuse("a traced value was kept from an earlier call")
         self.guards[node] = self.values[node]
@@ -186,9 +190,8 @@ class Graph:
 
     def _step_table(self) -> Array:
         if len(self._table) != len(self.steps):
-            self._table = np.array(
-                [(code, node, a, b) for (code, a, b), node in self.steps.items()], np.int64
-            )
+            rows = [(code, node, a, b) for (code, a, b), node in self.steps.items()]
+            self._table = np.array(rows, np.int64)
         return self._table
 
     def finish(self, results: Iterable[int]) -> Arithmetic:
@@ -220,9 +223,6 @@ class Graph:
         )
 
 
-def _value(code: int, a: float, b: float) -> float:
-    if code == ADD:
-        return a + b
-    if code == MULTIPLY:
-        return a * b
-    return functions.expand(code, a, b)[0]
+def generic_direction(size: int) -> Array:
+    """Return a fixed vector whose entries are of order 1, and all different."""
+    return 1 + np.cos(np.arange(size)) / 2

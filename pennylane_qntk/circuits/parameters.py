@@ -15,6 +15,7 @@ from pennylane_qntk.circuits.tracer.traced import (
     Traced,
     TracedArray,
     adopted,
+    is_live,
     objects_of,
     present_values,
     wrap,
@@ -22,6 +23,7 @@ from pennylane_qntk.circuits.tracer.traced import (
 from pennylane_qntk.support.arrays import is_tensor, library_of, to_numpy
 
 _LIBRARY_MODULES = ("pennylane.", "pennylane_qntk.")
+_SETTLED_TYPES = (Real, float, int, complex, np.float64)
 
 
 def is_library_class(kind: type) -> bool:
@@ -51,10 +53,7 @@ def trains(value: Any) -> bool:
     if isinstance(value, qp.operation.Operator):
         return trains(value.data) or trains(list(value.hyperparameters.values()))
     if isinstance(value, Traced | np.ndarray) and varies(value):
-        entries = objects_of(value).ravel().tolist()
-        if any(isinstance(entry, Box) for entry in entries):
-            return True
-        return any(type(part) is Real and part.live for entry in entries for part in (entry.real, entry.imag))
+        return any(isinstance(entry, Box) for entry in objects_of(value).flat) or is_live(value)
     return varies(value)
 
 
@@ -73,34 +72,36 @@ def peek(value: Any, node_values: Any = None) -> Any:
 def take_apart(op: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
     """Return the parameters of an operator or a measurement, and a function that makes one with others."""
     if isinstance(op, qp.measurements.MeasurementProcess):
-        return ((), lambda _: op) if op.obs is None else _take_apart_inside(op.obs, _measuring(op))
+        leaves, rebuild = take_apart(op.obs) if op.obs is not None else ((), lambda _: None)
+        return leaves, lambda others: _copy_with(op, "obs", rebuild(others))
     if isinstance(op, qp.ops.Conditional):
-        return _take_apart_inside(op.base, lambda base: qp.ops.Conditional(op.meas_val, base))
+        leaves, rebuild = take_apart(op.base)
+        return leaves, lambda others: qp.ops.Conditional(op.meas_val, rebuild(others))
     if is_library_class(type(op)) and inner_operators(op):
         leaves, structure = qp.pytrees.flatten(op)
         return leaves, lambda others: qp.pytrees.unflatten(others, structure)
-
-    def rebuild(others: Sequence[Any]) -> Any:
-        # No constructor runs: a user's may take other arguments, and PennyLane's validate the numbers again.
-        rebuilt = copy.copy(op)
-        rebuilt.data = tuple(others)
-        return rebuilt
-
-    return op.data, rebuild
+    return op.data, lambda others: _copy_with(op, "data", tuple(others))
 
 
-def _take_apart_inside(inner: Any, around: Callable[[Any], Any]) -> tuple[Any, Callable[[Any], Any]]:
-    leaves, rebuild = take_apart(inner)
-    return leaves, lambda others: around(rebuild(others))
+def _copy_with(op: Any, name: str, value: Any) -> Any:
+    # No constructor runs: a user's may take other arguments, and PennyLane's validate the numbers again.
+    changed = copy.copy(op)
+    setattr(changed, name, value)
+    return changed
 
 
-def _measuring(measurement: Any) -> Callable[[Any], Any]:
-    def with_observable(observable: Any) -> Any:
-        changed = copy.copy(measurement)
-        changed.obs = observable
-        return changed
+def take_tape_apart(tape: Any, is_wanted: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Return the wanted parameters of a tape, and a function that makes a tape with others in their place."""
+    parts = [(item, *take_apart(item)) for item in tape]
 
-    return with_observable
+    def rebuild_tape(others: Sequence[Any]) -> Any:
+        replacements, items, count = iter(others), [], len(tape.operations)
+        for item, leaves, rebuild in parts:
+            replaced = [next(replacements) if is_wanted(leaf) else leaf for leaf in leaves]
+            items.append(rebuild(replaced) if any(map(is_wanted, leaves)) else item)
+        return tape.copy(operations=items[:count], measurements=items[count:])
+
+    return [leaf for _, leaves, _ in parts for leaf in leaves if is_wanted(leaf)], rebuild_tape
 
 
 def inner_operators(op: Any) -> list[Any]:
@@ -113,9 +114,7 @@ def inner_operators(op: Any) -> list[Any]:
 
 def in_numpy(op: Any) -> Any:
     """Return a fixed operator with double-precision NumPy parameters."""
-    return _converted(
-        op, lambda value: _settled(to_numpy(value, op.name)[()]) if is_tensor(value) else _settled(value)
-    )
+    return _converted(op, lambda value: settled(to_numpy(value, op.name)[()] if is_tensor(value) else value))
 
 
 def undisguised(op: Any) -> Any:
@@ -125,11 +124,18 @@ def undisguised(op: Any) -> Any:
     Plain arrays are copied, since the user may change them later, and leave ``qp.numpy``, for which
     ``qp.exp`` has a faulty matrix.
     """
-    return _converted(op, _settled)
+    return _converted(op, settled)
 
 
-def _settled(value: Any) -> Any:
-    if type(value) in (Real, float):
+def undisguised_tape(tape: Any) -> Any:
+    """Return a tape of `undisguised` operators and measurements."""
+    operations, measurements = ([*map(undisguised, items)] for items in (tape.operations, tape.measurements))
+    return tape.copy(operations=operations, measurements=measurements)
+
+
+def settled(value: Any) -> Any:
+    """Return one parameter in the form that `undisguised` gives it."""
+    if type(value) in _SETTLED_TYPES:
         return value
     value = adopted(value)
     if isinstance(value, Traced) or (isinstance(value, np.ndarray) and value.dtype == object):
@@ -144,12 +150,8 @@ def _settled(value: Any) -> Any:
 
 def _converted(op: Any, convert: Callable[[Any], Any]) -> Any:
     operator = op.obs if isinstance(op, qp.measurements.MeasurementProcess) else op
-    if operator is None or all(_stays(value) for value in operator.data):
+    if operator is None or all(type(value) in _SETTLED_TYPES for value in operator.data):
         return op
     leaves, rebuild = take_apart(op)
     others = [convert(leaf) for leaf in leaves]
     return op if all(new is old for new, old in zip(others, leaves, strict=True)) else rebuild(others)
-
-
-def _stays(value: Any) -> bool:
-    return type(value) in (Real, float, int, complex, np.float64)

@@ -10,20 +10,14 @@ import pennylane as qp
 from autograd.tracer import Box
 
 from pennylane_qntk.circuits import autodiff
+from pennylane_qntk.circuits.autodiff import held_as, native
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.source import Source
 from pennylane_qntk.circuits.tracer.rounding import significant_bits
 from pennylane_qntk.inputs.binding import Call
 from pennylane_qntk.inputs.data import NO_DATA, Data
 from pennylane_qntk.inputs.weights import Block, leaves_of
-from pennylane_qntk.support.arrays import (
-    Array,
-    ArrayType,
-    device_for_doubles,
-    is_tensor,
-    library_of,
-    to_numpy,
-)
+from pennylane_qntk.support.arrays import Array, ArrayType, device_for_doubles, is_tensor, to_numpy
 
 # What a function raises when it is given the arrays of another library, or of mixed precision.
 _WRONG_TYPE_ERRORS = (TypeError, AttributeError, RuntimeError)
@@ -45,7 +39,7 @@ class PlainRuns:
 
     def __init__(self, source: Source, call: Call, data: Data, conversion: Conversion) -> None:
         self._source, self._call, self._data, self._conversion = source, call, data, conversion
-        self.leaves = call.blocks
+        self.blocks = call.blocks
         values = [*(block.original for block in call.blocks), *leaves_of(call.slots)]
         tensors = (value for value in values if is_tensor(value, "torch"))
         self.device = next((device_for_doubles(tensor.device) for tensor in tensors), None)
@@ -54,25 +48,29 @@ class PlainRuns:
     def data_type(self) -> ArrayType:
         return self._conversion(self._data.type)
 
-    def weight_type(self, leaf: Block) -> ArrayType:
-        held = self._conversion(leaf.type)
+    def weight_type(self, block: Block) -> ArrayType:
+        """Return the type in which the function gets one array of weights."""
+        held = self._conversion(block.type)
         return held if held.kind == "f" else held._replace(dtype="float64")
+
+    def types(self) -> list[ArrayType]:
+        """Return the types of the weights, and then that of the data."""
+        return [*map(self.weight_type, self.blocks), self.data_type]
 
     def fewest_bits(self) -> int:
         """Return the lowest precision among the arguments."""
-        return min(
-            significant_bits(held.dtype) for held in (self.data_type, *map(self.weight_type, self.leaves))
-        )
+        return min(significant_bits(held.dtype) for held in self.types())
 
     def libraries(self) -> list[str]:
         """Return the array libraries of the weights, and then that of the data."""
-        return [*(self.weight_type(leaf).library for leaf in self.leaves), self.data_type.library]
+        return [held.library for held in self.types()]
 
     def has_autodiff(self) -> bool:
         """Whether the weights belong to a library that differentiates, and so can change a derivative."""
-        return any(self.weight_type(leaf).library != "numpy" for leaf in self.leaves)
+        return any(library != "numpy" for library in self.libraries()[:-1])
 
     def sample(self, row: Array, held: ArrayType | None = None) -> Any:
+        """Return one row as the function gets it, or in the type `held`."""
         if self._data is NO_DATA:
             return None
         return held_as(self._data.sample(row), held or self.data_type, self.device)
@@ -86,7 +84,7 @@ class PlainRuns:
         """Return the tape at one sample and flat weights, and whether its result is a bare measurement."""
         return self.build(
             self.sample(row),
-            lambda leaf: held_as(leaf.cut(weights), self.weight_type(leaf), self.device, True),
+            lambda block: held_as(block.cut(weights), self.weight_type(block), self.device, True),
         )
 
     def build(
@@ -97,46 +95,33 @@ class PlainRuns:
         args, kwargs = self._call.placed(
             sample, lambda v: weight_of(v) if type(v) is Block else constant_of(v)
         )
-        with np.errstate(all="ignore"), self._mixing_precisions():
+        widens = self._conversion.widens and "torch" in self.libraries()
+        with np.errstate(all="ignore"), autodiff.widening_torch() if widens else contextlib.nullcontext():
             return self._source.build(*args, **kwargs)
 
-    def differentiable(self, variables: Any) -> Any:
-        """Return weights that autograd follows as ``qp.numpy`` tensors, if the user's arrays are those."""
-        is_pennylanes = isinstance(variables, Box) and "autograd" in self.libraries()
-        return variables * qp.numpy.tensor(1.0) if is_pennylanes else variables
+    def followed_tape(self, variables: Any, sample: Any, constant_of: Any = None) -> tuple[Any, bool]:
+        """Return the `tape` at flat `variables` that an autodiff follows.
+
+        They are the weights, or with None for `sample`, one row of the data and then the weights.
+        """
+        data, features = self._data, self._data.rows.shape[1]
+        if sample is None and features:
+            row, variables = variables[:features], variables[features:]
+            row = row[::2] + 1j * row[1::2] if data.kind == "c" else row
+            sample = row.reshape(data.shape) if data.shape else row[0]
+        if isinstance(variables, Box) and "autograd" in self.libraries():
+            variables = variables * qp.numpy.tensor(1.0)  # the user's arrays are ``qp.numpy`` tensors
+        tape, bare = self.build(sample, lambda block: block.cut(variables), constant_of)
+        autodiff.require_followed(tape.get_parameters(trainable_only=False))
+        return tape, bare
 
     def constant(self, value: Any) -> Any:
         """Return a copy of an argument that does not train."""
-        library = library_of(value)
-        if not (isinstance(value, np.ndarray) or is_tensor(value, "torch") or is_tensor(value, "jax")):
+        if not (isinstance(value, np.ndarray) or is_tensor(value)):
             return value
         if self._conversion.library is not None and value.dtype != object:
-            numbers = to_numpy(value, "a constant")
-            return held_as(numbers, ArrayType(self._conversion.library, numbers.dtype.name), self.device)
-        return value.detach().clone() if library == "torch" else value.copy()
-
-    def _mixing_precisions(self) -> contextlib.AbstractContextManager[Any]:
-        widens = self._conversion.widens and "torch" in self.libraries()
-        return autodiff.widening_torch() if widens else contextlib.nullcontext()
-
-
-def held_as(array: Any, held: ArrayType, device: Any = None, trains: bool = False) -> Any:
-    """Return a copy of NumPy numbers in the library and dtype of `held`."""
-    if held.library == "torch":
-        torch = sys.modules["torch"]
-        return torch.tensor(np.array(array), dtype=getattr(torch, held.dtype), device=device)
-    if held.library == "jax":
-        jax = sys.modules["jax"]
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(np.array(array, jax.dtypes.canonicalize_dtype(jax.numpy.dtype(held.dtype))))
-    copy = np.array(array, held.numpy_dtype)
-    return qp.numpy.tensor(copy, requires_grad=trains) if held.library == "autograd" else copy[()]
-
-
-def shaped_like_a_sample(data: Data, flat: Any) -> Any:
-    """Return one row of `data`, in any array library, in the shape of a sample."""
-    flat = flat[::2] + 1j * flat[1::2] if data.kind == "c" else flat
-    return flat.reshape(data.shape) if data.shape else flat[0]
+            return native(to_numpy(value, "a constant"), self._conversion.library, self.device)
+        return value.detach().clone() if is_tensor(value, "torch") else value.copy()
 
 
 def first_accepted(

@@ -12,11 +12,11 @@ from pennylane_qntk.circuits.amplitudes import Amplitudes
 from pennylane_qntk.circuits.errors import Untraceable
 from pennylane_qntk.circuits.gates import Gate, has_coefficient
 from pennylane_qntk.circuits.graph import Arithmetic, Graph
-from pennylane_qntk.circuits.parameters import peek, trains, varies
+from pennylane_qntk.circuits.parameters import peek, settled, trains, varies
 from pennylane_qntk.circuits.readout import Readout, assemble
 from pennylane_qntk.circuits.scalar_functions import ADD, MULTIPLY
 from pennylane_qntk.circuits.tracer.scalars import Real
-from pennylane_qntk.circuits.tracer.traced import Traced, adopted, nodes_in, objects_of, wrap
+from pennylane_qntk.circuits.tracer.traced import Traced, nodes_in, objects_of, real_parts, wrap
 from pennylane_qntk.circuits.unitaries import as_rotations
 from pennylane_qntk.circuits.whole_state import Density
 from pennylane_qntk.support.arrays import Array, to_numpy
@@ -31,10 +31,10 @@ class Draft(NamedTuple):
 
 
 class Circuit(NamedTuple):
-    """Each parameter is a float, a `Real`, or an array of plain or traced numbers.
+    """One tape as an engine takes it.
 
-    A measurement is an expectation of a fixed observable, probabilities or `Amplitudes`, with the nodes it
-    fills.
+    Each parameter is a float, a `Real`, or an array of plain or traced numbers. A measurement is an
+    expectation of a fixed observable, probabilities or `Amplitudes`, with the nodes it fills.
     """
 
     gates: list[Gate]
@@ -90,7 +90,8 @@ def build_program(
     """Finish a trace. `combine` maps the tapes' results to the circuit's, a `bare` measurement or several."""
     circuits, results = [], []
     for draft in drafts:
-        circuit = Circuit([part for gate in draft.gates for part in _settle(gate, graph)], [], draft.shots)
+        gates = [part for gate in draft.gates for part in _final_gates(gate, graph)]
+        circuit = Circuit(gates, [], draft.shots)
 
         def measure(measurement: Any, circuit: Circuit = circuit) -> Any:
             scalar = isinstance(measurement, qp.measurements.ExpectationMP)
@@ -98,18 +99,18 @@ def build_program(
             circuit.measurements.append((measurement, nodes))
             return Real(graph, nodes[0]) if scalar else real_array(graph, nodes)
 
-        found = [
+        measured = [
             assemble(readout._replace(parameters=tuple(map(_number, readout.parameters))), measure)
             for readout in draft.readouts
         ]
-        results.append(found[0] if len(found) == 1 else tuple(found))
+        results.append(measured[0] if len(measured) == 1 else tuple(measured))
         if circuit.measurements:
             circuits.append(circuit)
     parts = list(_result_arrays(combine(tuple(results))))
     entries = np.concatenate([part.reshape(batch or 1, -1) for part in parts], axis=1).ravel()
     is_complex = any(isinstance(entry, complex) for entry in entries)
-    reals = [part for entry in entries for part in (entry.real, entry.imag)] if is_complex else entries
-    outputs = [node_of(entry, graph) for entry in reals]
+    reals = map(_real, real_parts(entries) if is_complex else entries)
+    outputs = [real.node if type(real) is Real else graph.constant(real) for real in reals]
     graph.require_generic()
     if graph.failure:
         raise graph.failure
@@ -136,15 +137,12 @@ def _outcome_count(measurement: Any) -> int:
 
 
 def real_array(graph: Graph, nodes: range) -> Any:
+    """Return `nodes` as a traced vector."""
     return wrap(np.fromiter((Real(graph, node) for node in nodes), object, len(nodes)))
 
 
-def node_of(value: Any, graph: Graph) -> int:
-    value = _real(value)
-    return value.node if type(value) is Real else graph.constant(value)
-
-
-def _settle(gate: Gate, graph: Graph) -> list[Gate]:
+def _final_gates(gate: Gate, graph: Graph) -> list[Gate]:
+    """Return `gate` with the parameters that a `Circuit` holds. A trained matrix becomes rotations."""
     op = gate.op
     parameters = tuple(map(_number, gate.parameters))
     if any(isinstance(value, Traced) and value.graph is not graph for value in parameters):
@@ -160,13 +158,12 @@ def _settle(gate: Gate, graph: Graph) -> list[Gate]:
 
 
 def _number(value: Any) -> Any:
-    if type(value) in (Real, float):
+    """Return a parameter as a traced value, or as dense NumPy numbers that no one else holds."""
+    value = settled(value)
+    if type(value) is float or isinstance(value, Traced):
         return value
-    value = adopted(value)
     if hasattr(value, "toarray"):
         return value.toarray().squeeze()
-    if isinstance(value, Traced) or (isinstance(value, np.ndarray) and value.dtype == object):
-        return wrap(objects_of(value))
     return np.array(to_numpy(value, "a gate parameter"))[()]
 
 

@@ -12,17 +12,15 @@ from pennylane_qntk.circuits.parameters import inner_operators
 from pennylane_qntk.support import compat
 
 
-class Generators:
-    """The global random generators, and those among `values`."""
+def generators_among(values: Iterable[Any]) -> list[Any]:
+    """Return the global random generators, and those among `values`."""
+    of_torch = [sys.modules["torch"].default_generator] if "torch" in sys.modules else []
+    return [random, compat.numpy_global_stream, *of_torch, *filter(_is_generator, values)]
 
-    def __init__(self, values: Iterable[Any]) -> None:
-        self._generators: list[Any] = [random, compat.numpy_global_stream]
-        if "torch" in sys.modules:
-            self._generators.append(sys.modules["torch"].default_generator)
-        self._generators += filter(_is_generator, values)
 
-    def states(self) -> list[Any]:
-        return [_state_of(generator) for generator in self._generators]
+def states_of(generators: list[Any]) -> list[Any]:
+    """Return the states of `generators`, in a form that ``==`` compares."""
+    return [_state_of(generator) for generator in generators]
 
 
 def has_random_template(op: Any) -> bool:

@@ -15,17 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from pennylane_qntk.circuits import taylor
 from pennylane_qntk.circuits.agreement import Mismatch
 from pennylane_qntk.circuits.checked_trace import Trace
 from pennylane_qntk.circuits.errors import Refused, SampleDependent, Unsupported, Untraceable
 from pennylane_qntk.circuits.fingerprint import Opaque, fingerprint
-from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.plain import PlainRuns
-from pennylane_qntk.circuits.program import Program, build_program
+from pennylane_qntk.circuits.program import Program
 from pennylane_qntk.circuits.randomness import has_random_template
 from pennylane_qntk.circuits.sample import CIRCUIT_ERRORS, Sample, Target, explained
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
-from pennylane_qntk.circuits.taylor_reading import TaylorReading
 from pennylane_qntk.circuits.tracer.hooks import hooked_into_libraries
 from pennylane_qntk.circuits.tracer.rounding import rounding_of
 from pennylane_qntk.inputs.binding import Call
@@ -66,19 +65,19 @@ class Reading(NamedTuple):
 _Checked = dict[Hashable, tuple[float, float]]
 
 
-class _Known(NamedTuple):
+class _CheckedProgram(NamedTuple):
     program: Program
     checked: _Checked
 
 
-class _Recent(threading.local):
+class _RecentPrograms(threading.local):
     """Programs by the fingerprint of their tape: building a tape is cheap, and decomposing it is not."""
 
     def __init__(self) -> None:
-        self.programs: LRUCache[Hashable, _Known] = LRUCache(32)
+        self.programs: LRUCache[Hashable, _CheckedProgram] = LRUCache(32)
 
 
-_recent = _Recent()
+_recent = _RecentPrograms()
 
 
 def read(
@@ -103,6 +102,8 @@ def read(
 
 
 class _Reader:
+    """Tries the methods in turn on one sample."""
+
     def __init__(self, sample: Sample) -> None:
         self._sample, self._is_random = sample, sample.draws
         self._skipped_method: int | None = None  # whose other tracers would only miss what the first has seen
@@ -147,8 +148,7 @@ class _Reader:
     def _attempts(self, order: int, first_method: int) -> Iterator[tuple[int, Callable[[], Any]]]:
         """Yield each method and a way to try it. A failure may show that the circuit is random."""
         sample = self._sample
-        library, data_type = sample.library, sample.runs.data_type
-        can_pin_data = sample.data is not NO_DATA and not sample.data_varies
+        library, data_type, can_pin_data = sample.library, sample.runs.data_type, sample.can_pin_data
         for method in range(first_method, AUTODIFF):
             if method == PER_SAMPLE and not can_pin_data and first_method != PER_SAMPLE:
                 continue
@@ -161,38 +161,35 @@ class _Reader:
             for tracer in tracers:
                 if not self._is_random and method != self._skipped_method:
                     yield method, functools.partial(self._traced, tracer, traces_data)
-        expansions = TaylorReading(self._sample)
         held_types = [data_type] if library == "numpy" else [data_type, data_type._replace(library=library)]
         for held in dict.fromkeys(held_types):
-            yield AUTODIFF, lambda held=held: (expansions.by_autodiff(held, order, self._is_random), None)  # type: ignore[misc]
+            yield AUTODIFF, lambda held=held: (taylor.by_autodiff(sample, held, order, self._is_random), None)  # type: ignore[misc]
         has_numpy_weights = not {"torch", "jax"} & set(sample.runs.libraries()[:-1])
         if self._is_random:  # a draw cannot be repeated, so only the tracer's own checks apply
             yield AUTODIFF, functools.partial(self._traced, "numpy", not can_pin_data)
         elif has_numpy_weights and not (
-            sample.data_varies or sample.detaches or expansions.stops_gradients(data_type)
+            sample.data_varies or sample.detaches or taylor.stops_gradients(sample, data_type)
         ):
-            yield DIFFERENCES, lambda: (expansions.by_differences(order), None)
+            yield DIFFERENCES, lambda: (taylor.by_differences(sample, order), None)
 
     def _traced(self, tracer: str, traces_data: bool) -> tuple[Program, Trace]:
+        """Trace the sample and check the trace. Return its program, from the recent ones if it is there."""
         sample = self._sample
-        can_read_each = sample.data is not NO_DATA and not sample.data_varies
-        if sample.uses_type and tracer == "numpy" and traces_data and can_read_each:
+        if sample.uses_type and tracer == "numpy" and traces_data and sample.can_pin_data:
             raise Untraceable("it uses type(), which tells traced data from real data, unlike isinstance()")
-        graph = sample.graph()
-        trace = Trace(sample.runs, sample.data, graph, tracer, traces_data, "torch" in sample.libraries)
+        trace = Trace(sample, tracer, traces_data)
         with trace.recording():
-            key = self._key(graph, trace.tape, trace.bare)
+            key = self._key(trace)
         known = None if key is None else _recent.programs.get(key)
         if not self._is_random:
             checked = self._check(trace, traces_data, known.checked if known else {})
         if known is not None:
             return known.program, trace
-        guards = len(graph.guards)
+        guards = len(trace.graph.guards)
         with trace.recording():
-            drafts, combine, _ = sample.draft(trace.tape)
-            program = build_program(graph, drafts, combine, trace.bare, trace.tape.batch_size)
-        if key is not None and len(graph.guards) == guards:
-            _recent.programs[key] = _Known(program, {} if self._is_random else checked)
+            program = sample.program(trace.graph, trace.tape, trace.bare)
+        if key is not None and len(trace.graph.guards) == guards:
+            _recent.programs[key] = _CheckedProgram(program, {} if self._is_random else checked)
         return program, trace
 
     def _check(self, trace: Trace, traces_data: bool, checked: _Checked) -> _Checked:
@@ -202,7 +199,7 @@ class _Reader:
         """
         sample = self._sample
         rows = sample.data.rows if traces_data else sample.data.rows[:, :0]
-        caller = sample.source.place, sample.runs.data_type, *map(sample.runs.weight_type, sample.runs.leaves)
+        caller = sample.source.place, *sample.runs.types()
         least, greatest = checked.get(caller, (math.inf, -math.inf))
         extremes = set()
         if rows.size and rows.flat[place := rows.argmin()] < least:
@@ -210,17 +207,15 @@ class _Reader:
         if rows.size and rows.flat[place := rows.argmax()] > greatest:
             greatest, extremes = rows.flat[place], extremes | {place // rows.shape[1]}
         others = rows[[index for index in sorted(extremes) if (rows[index] != sample.row).any()]]
-        trace.check(sample.source, sample.plain_tape, others, caller in checked)
+        trace.check(others, caller in checked)
         checked[caller] = least, greatest
         return checked
 
-    def _key(self, graph: Graph, tape: Any, bare: bool) -> Hashable | None:
-        sample = self._sample
-        source = sample.source
+    def _key(self, trace: Trace) -> Hashable | None:
+        """Return the key of a trace among the recent programs, or None if its program must not be kept."""
+        sample, source, graph, tape = self._sample, self._sample.source, trace.graph, trace.tape
         # A device's program keeps the user's operators, whose settings may later change.
-        if source.transforms or not sample.target.defers:
-            return None
-        if any(map(has_random_template, tape.operations)):
+        if source.transforms or not sample.target.defers or any(map(has_random_template, tape.operations)):
             return None
         try:
             content = fingerprint(
@@ -230,7 +225,7 @@ class _Reader:
             return None
         arithmetic = (tuple(graph.steps.items()), tuple(graph.constants.items()), tuple(graph.guards.items()))
         leaves = (graph.leaves, graph.first_variable, sample.data.kind, rounding_of(graph).key())
-        return (sample.target, leaves, arithmetic, content, tape.shots, bare)
+        return (sample.target, leaves, arithmetic, content, tape.shots, trace.bare)
 
 
 def _reason_and_place(error: Exception | None) -> tuple[str, tuple[str, int] | None]:
@@ -238,12 +233,9 @@ def _reason_and_place(error: Exception | None) -> tuple[str, tuple[str, int] | N
     if error is None:
         return "it is random, or changes from call to call", None
     place = getattr(error, "place", None) or user_line(error)
-    first_line = str(error).partition("\n")[0]
-    reason = (
-        first_line
-        if isinstance(error, Untraceable)
-        else f"tracing raised {type(error).__name__}: {first_line}"
-    )
+    reason = str(error).partition("\n")[0]
+    if not isinstance(error, Untraceable):
+        reason = f"tracing raised {type(error).__name__}: {reason}"
     return reason, place if place[0] else None
 
 

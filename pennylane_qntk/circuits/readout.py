@@ -51,6 +51,7 @@ class RepeatedProbability(Repeated, ProbabilityMP):
 
 
 def split(measurement: Any, shots: Any) -> Readout:
+    """Return a measurement as fixed terms and their coefficients, or refuse one that has no derivative."""
     if state := as_amplitudes(measurement) or as_whole_state(measurement):
         return Readout(state)
     kind = type(measurement)
@@ -82,6 +83,7 @@ def split(measurement: Any, shots: Any) -> Readout:
 
 
 def _terms(observable: Any) -> list[tuple[Any, Any]]:
+    """Return pairs of a coefficient and a fixed observable, whose products add up to `observable`."""
     if not varies(observable):
         return [(1.0, in_numpy(observable))]
     if isinstance(observable, qp.ops.SProd):
@@ -120,15 +122,12 @@ def assemble(readout: Readout, measure: Callable[[Any], Any]) -> Any:
         return parts[::2] + 1j * parts[1::2]
     if type(measurement) in (ProbabilityMP, Density):
         return measure(measurement)
-    if type(measurement) is PurityMP:
+    if type(measurement) in (PurityMP, DensityMatrixMP):
         wires = measurement.wires
-        return sum(expectation(word.operation()) ** 2 for word in pauli_words(wires)) / 2 ** len(wires)
-    if type(measurement) is DensityMatrixMP:
-        wires = measurement.wires
-        parts = (
-            expectation(word.operation()) * word.to_mat(wires).astype(complex) for word in pauli_words(wires)
-        )
-        return sum(parts) / 2 ** len(wires)
+        means = ((word, expectation(word.operation())) for word in pauli_words(wires))
+        if type(measurement) is PurityMP:
+            return sum(mean**2 for _, mean in means) / 2 ** len(wires)
+        return sum(mean * word.to_mat(wires).astype(complex) for word, mean in means) / 2 ** len(wires)
     if measurement.obs is None:  # a value for each bit string, of the wires or of mid-circuit measurements
         if measurement.mv is None:
             bits = {"wires": measurement.wires}
@@ -145,11 +144,9 @@ def assemble(readout: Readout, measure: Callable[[Any], Any]) -> Any:
     if type(measurement) is ExpectationMP:
         return mean
     square = sum(
-        (1 if i == j else 2)
-        * pairs[i][0]
-        * pairs[j][0]
-        * expectation(_symmetric_product(pairs[i][1], pairs[j][1]))
-        for i, j in itertools.combinations_with_replacement(range(len(pairs)), 2)
+        (1 if i == j else 2) * weight * other_weight * expectation(_symmetric_product(term, other_term))
+        for i, (weight, term) in enumerate(pairs)
+        for j, (other_weight, other_term) in enumerate(pairs[i:], i)
     )
     if not readout.has_shots:
         return square - mean * mean

@@ -14,8 +14,8 @@ from pennylane_qntk.circuits.gates import expand
 from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.parameters import undisguised
 from pennylane_qntk.circuits.plain import first_accepted
-from pennylane_qntk.circuits.program import Draft
-from pennylane_qntk.circuits.randomness import Generators
+from pennylane_qntk.circuits.program import Draft, Program, build_program
+from pennylane_qntk.circuits.randomness import generators_among, states_of
 from pennylane_qntk.circuits.readout import split
 from pennylane_qntk.circuits.references import reachable, uses_type
 from pennylane_qntk.circuits.source import Source
@@ -43,7 +43,8 @@ class Sample:
     """Runs the user's function plainly, on one `row` of `data` and flat `weights`.
 
     Attributes:
-        point: The row, and then the weights.
+        variables: The numbers to differentiate by: the weights, after the row if `data_varies`.
+        can_pin_data: Whether a program may hold for this row alone, and take it as a constant.
         runs: The way of calling the function that works.
         plain_tape: The tape that it made, and `bare` whether that has a bare measurement.
         libraries: The array libraries of the arguments and of the tape. `library` is the one to trace with.
@@ -65,23 +66,23 @@ class Sample:
         hooks: Hooks,
     ) -> None:
         self.source, self.target, self.data, self.data_varies = source, target, data, data_varies
-        self.row, self._weights, self.point = row, weights, np.concatenate([row, weights])
+        self.row, self._weights, self.can_pin_data = row, weights, data is not NO_DATA and not data_varies
+        self.variables = np.concatenate([row, weights])[0 if data_varies else len(row) :]
         referents = reachable([source.build, *call.slots.values()])
-        generators, self.uses_type = Generators(referents), any(map(uses_type, referents))
-        before = generators.states()
+        generators, self.uses_type = generators_among(referents), any(map(uses_type, referents))
+        before = states_of(generators)
         try:
-            with (
-                following_gradients() if "torch" in sys.modules else nullcontext()
-            ):  # so that outside_tensors show
+            # With gradients off, `outside_tensors` would not show.
+            with following_gradients() if "torch" in sys.modules else nullcontext():
                 self.runs, (self.plain_tape, self.bare) = first_accepted(source, call, data, row, weights)
         except (Refused, Unsupported):
             raise
         except CIRCUIT_ERRORS as error:
             raise explained(error, data) from error
-        after, self.detaches = generators.states(), hooks.saw_detach
+        after, self.detaches = states_of(generators), hooks.saw_detach
         # A function that seeds its own generator leaves it in the same state each time.
         self.draws = hooks.saw_entropy or (
-            after != before and (not self.repeats() or generators.states() != after)
+            after != before and (not self.repeats() or states_of(generators) != after)
         )
         parameters = self.plain_tape.get_parameters(trainable_only=False)
         one_of_each_type = {type(value): value for value in parameters}.values()
@@ -101,8 +102,8 @@ class Sample:
         return True
 
     def graph(self) -> Graph:
-        """Return a new graph whose leaves are the `point`."""
-        return Graph(self.point.tolist(), 0 if self.data_varies else len(self.row))
+        """Return a new graph whose leaves are the row and the weights."""
+        return Graph([*self.row.tolist(), *self._weights.tolist()], 0 if self.data_varies else len(self.row))
 
     def draft(self, tape: Any) -> tuple[list[Draft], Callable[[Any], Any], Any]:
         """Transform and decompose `tape`. Return drafts, the function of their results, and tapes."""
@@ -117,6 +118,11 @@ class Sample:
             for t in tapes
         ]
         return drafts, combine, tapes
+
+    def program(self, graph: Graph, tape: Any, bare: bool) -> Program:
+        """Return the program of a `tape` that is traced in `graph`."""
+        drafts, combine, _ = self.draft(tape)
+        return build_program(graph, drafts, combine, bare, tape.batch_size)
 
 
 def explained(error: Exception, data: Data) -> Exception:

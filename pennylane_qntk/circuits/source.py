@@ -12,13 +12,13 @@ from pennylane.measurements import ProbabilityMP, StateMP
 from pennylane_qntk.circuits.amplitudes import read_amplitudes
 from pennylane_qntk.circuits.broadcasting import split_broadcast
 from pennylane_qntk.circuits.errors import Refused
-from pennylane_qntk.circuits.parameters import undisguised, varies
+from pennylane_qntk.circuits.parameters import undisguised_tape, varies
 
 _SORTING_DEVICES = (qp.devices.DefaultQubit, qp.devices.DefaultMixed)
 
 
 class Source(NamedTuple):
-    """`build` makes the tape, `transforms` rewrite it, and `device` runs the result unchanged.
+    """A circuit to read: `build` makes its tape, `transforms` rewrite that, and `device` runs the result.
 
     With `folds`, a transform repeats gates to scale their noise, so no compiler may cancel them.
     `place` is the file and line of the user's function.
@@ -35,12 +35,12 @@ class Source(NamedTuple):
 
     def rewritten(self, tape: Any) -> Sequence[Any]:
         """Return the tapes that the user's own transforms make of `tape`."""
-        return self.transforms((_undisguised(tape),))[0] if self.transforms else (tape,)
+        return self.transforms((undisguised_tape(tape),))[0] if self.transforms else (tape,)
 
     def transform(self, tape: Any, defer: bool) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         """Return unbroadcast tapes, and the function from their results to the circuit's result."""
         if self.transforms or tape.batch_size is not None:
-            tape = _undisguised(tape)
+            tape = undisguised_tape(tape)
         pipeline = qp.CompilePipeline() + self.transforms
         pipeline.add_transform(_name_measured_wires, self.device)
         pipeline.add_transform(split_broadcast)
@@ -49,11 +49,6 @@ class Source(NamedTuple):
             pipeline.add_transform(qp.defer_measurements)
         tapes, combine = pipeline((tape,))
         return tapes, lambda results: combine(results)[0]
-
-
-def _undisguised(tape: Any) -> Any:
-    operations, measurements = ([*map(undisguised, items)] for items in (tape.operations, tape.measurements))
-    return tape.copy(operations=operations, measurements=measurements)
 
 
 @contextlib.contextmanager
@@ -67,6 +62,7 @@ def alone_in_pennylane() -> Iterator[None]:
 
 
 def qnode_source(qnode: Any, amplitudes: Sequence[int] | None = None) -> Source:
+    """Return a QNode as a source. `amplitudes` are the entries of ``qp.state()`` to read, by default all."""
     transforms, device = qnode.compile_pipeline, qnode.device
     if transforms.has_final_transform:
         raise ValueError(
@@ -89,7 +85,7 @@ def qnode_source(qnode: Any, amplitudes: Sequence[int] | None = None) -> Source:
 
 
 def tape_source(tape: Any) -> Source:
-    """A tape as a function of the list of its trainable parameters."""
+    """Return a tape as a function of the list of its trainable parameters."""
 
     def build(parameters: Sequence[Any]) -> tuple[Any, bool]:
         return tape.bind_new_parameters(parameters, tape.trainable_params), len(tape.measurements) == 1
@@ -98,8 +94,8 @@ def tape_source(tape: Any) -> Source:
 
 
 def _record(qnode: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
-    """Return the tape, and whether a bare measurement came back. ``construct`` would leave traced values
-    on the user's QNode."""
+    """Run a QNode's function. Return its tape, and whether a bare measurement came back."""
+    # ``construct`` would leave traced values on the user's QNode.
     with qp.queuing.AnnotatedQueue() as queue:
         returned = qnode.func(*args, **kwargs)
     tape = qp.tape.QuantumScript.from_queue(queue, qnode.shots)
@@ -126,7 +122,6 @@ def _flatten(returned: Any) -> Iterator[Any]:
 @qp.transform
 def _name_measured_wires(tape: Any, device: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
     """Spell out the wires of ``qp.probs()`` and ``qp.state()``, in the order that the device would use."""
-    device_wires = device and device.wires
     refuse_shot_vector(tape.shots)
     require_device_wires(tape.wires, device)
     if "qutrit" in getattr(device, "name", "") and any(
@@ -136,7 +131,7 @@ def _name_measured_wires(tape: Any, device: Any) -> tuple[Sequence[Any], Callabl
     unnamed = [type(m) in (ProbabilityMP, StateMP) and not m.wires for m in tape.measurements]
     if any(unnamed):
         sorts = device is None or isinstance(device, _SORTING_DEVICES) or device.name.startswith("lightning.")
-        wires = device_wires or (_simulator_wires(tape) if sorts else tape.wires)
+        wires = (device and device.wires) or (_simulator_wires(tape) if sorts else tape.wires)
         named = [
             type(m)(wires=wires) if blank else m for m, blank in zip(tape.measurements, unnamed, strict=True)
         ]
@@ -157,7 +152,7 @@ def require_device_wires(wires: Iterable[Hashable], device: Any) -> None:
 
 
 def _simulator_wires(tape: Any) -> Any:
-    """Simulators without wires sort 0..n-1, and take other labels as they appear after decomposition."""
+    """Return the wire order of a simulator without wires: 0..n-1 sorted, other labels as they appear."""
 
     def touched(op: Any) -> Iterator[Any]:
         if op.has_matrix or not op.has_decomposition or isinstance(op, qp.operation.StatePrepBase):

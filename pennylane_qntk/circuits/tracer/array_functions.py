@@ -1,7 +1,7 @@
 """NumPy's functions that select, fill and rearrange, and the rule for all that have none of their own."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,11 +45,12 @@ _REARRANGING = (
 _JOINING = (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
 
 
-def moved(run: Callable[..., Array], sources: list[Any], dtype: Any, graph: Graph) -> Any:
-    """Return the result of a function that only moves the entries of `sources`, and fills in zeros.
+def moved(run: Callable[[list[Any]], Array], operands: Any, sources: Sequence[int], dtype: Any) -> Any:
+    """Return the result of a function that only moves the entries of some `operands`, and fills in zeros.
 
-    `run` gets their serial numbers, as floats, in the place of each array in `sources`.
+    `run` gets the operands, with serial numbers, as floats, in the arrays at the positions `sources`.
     """
+    graph = graph_in(operands)
     pool = [np.zeros(1, object)]
 
     def numbered(source: Any) -> Array:
@@ -57,7 +58,7 @@ def moved(run: Callable[..., Array], sources: list[Any], dtype: Any, graph: Grap
         pool.append(numbers_as(source, dtype, graph).ravel())
         return np.arange(start, start + len(pool[-1]), dtype=float).reshape(np.shape(source))
 
-    serial_numbers = run(*nested(numbered, sources))
+    serial_numbers = run([nested(numbered, v) if k in sources else v for k, v in enumerate(operands)])
     if np.isnan(serial_numbers).any():
         graph.refuse("an index is out of range")
     entries = np.concatenate(pool)[serial_numbers.astype(np.intp).ravel()]
@@ -77,22 +78,21 @@ def _rearranging(function: Any) -> Callable[..., Any]:
 def _joining(function: Any) -> Callable[..., Any]:
     def join(arrays: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
         graph, dtype = graph_in(arrays), np.dtype(dtype or dtype_of(list(arrays)))
-        return as_dtype(
-            function([numbers_as(a, dtype, graph) for a in arrays], *args, **kwargs), dtype, graph
-        )
+        numbers = [numbers_as(a, dtype, graph) for a in arrays]
+        return as_dtype(function(numbers, *args, **kwargs), dtype, graph)
 
     return join
 
 
-def _where(condition: Any, *choices: Any) -> Any:
-    if not choices:
+def _where(condition: Any, *branches: Any) -> Any:
+    if not branches:
         return np.nonzero(pinned(condition != 0))
-    graph, dtype = graph_in([condition, choices]), promoted_dtype(*choices)
+    graph, dtype = graph_in([condition, branches]), promoted_dtype(*branches)
 
     def choose(truth: Any, if_true: Any, if_false: Any) -> Any:
         return selected(truth, if_true, if_false) if type(truth) is Real else if_true if truth else if_false
 
-    numbers = (numbers_as(choice, dtype, graph) for choice in choices)
+    numbers = (numbers_as(branch, dtype, graph) for branch in branches)
     return as_dtype(mapped(choose, numbers_as(condition, BOOL, graph), *numbers), dtype, graph)
 
 
@@ -145,23 +145,19 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
-    """The result is traced although it is constant, since traced entries may be assigned to it."""
+    """Return a constant array that is traced all the same, since traced entries may be assigned to it."""
     dtype, graph = np.dtype(dtype or a.dtype), graph_in([a, fill_value])
     numbers = np.broadcast_to(numbers_as(fill_value, dtype, graph), a.shape if shape is None else shape)
     return as_dtype(numbers.copy(), dtype, graph)
 
 
-def _part(name: str) -> Callable[[Any], Any]:
-    def part(val: Any) -> Any:
-        if val.dtype.kind != "c":
-            return val if name == "real" else np.zeros(val.shape, val.dtype)[()]
-        if not val.shape:
-            return getattr(val, name)
-        return as_dtype(
-            mapped(operator.attrgetter(name), val.objects()), np.finfo(val.dtype).dtype, val.graph
-        )
-
-    return part
+def _part(name: str, val: Any) -> Any:
+    """Return the part "real" or "imag" of an array."""
+    if val.dtype.kind != "c":
+        return val if name == "real" else np.zeros(val.shape, val.dtype)[()]
+    if not val.shape:
+        return getattr(val, name)
+    return as_dtype(mapped(operator.attrgetter(name), val.objects()), np.finfo(val.dtype).dtype, val.graph)
 
 
 def _nan_to_num(x: Any, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
@@ -188,16 +184,16 @@ def _any_other_function(graph: Graph, function: Any, args: Any, kwargs: Any) -> 
         args, kwargs = nested(lambda v: v.objects() if isinstance(v, Traced) else v, (args, kwargs))
         result = function(*args, **kwargs)
 
-    def checked(found: Any, plain: Any) -> Any:
+    def checked(entries: Any, plain: Any) -> Any:
         if isinstance(plain, list | tuple):
-            return type(plain)(map(checked, found, plain))
-        if graph_in(found) is None and np.asarray(found).dtype != object:
-            if not np.array_equal(found, plain):
+            return type(plain)(map(checked, entries, plain))
+        if graph_in(entries) is None and np.asarray(entries).dtype != object:
+            if not np.array_equal(entries, plain):
                 graph.refuse(f"np.{function.__name__} cannot be traced")
             return plain
         dtype = np.asarray(plain).dtype
         bits = significant_bits(dtype.name)
-        traced = converted(found, dtype, graph)
+        traced = converted(entries, dtype, graph)
         tolerance = agreement_at(bits)
         if traced.shape != np.shape(plain) or not np.allclose(
             _with_values(traced), plain, tolerance, tolerance
@@ -212,6 +208,7 @@ def _any_other_function(graph: Graph, function: Any, args: Any, kwargs: Any) -> 
 
 
 def _with_values(value: Any) -> Any:
+    """Return the present numbers of a traced value in its dtype, and anything else unchanged."""
     if not isinstance(value, Traced):
         return value
     values: Array = present_values(value)
@@ -225,8 +222,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     np.shape: operator.attrgetter("shape"),
     np.ndim: operator.attrgetter("ndim"),
     np.size: lambda a, axis=None: np.size(a.objects(), axis),
-    np.real: _part("real"),
-    np.imag: _part("imag"),
+    np.real: lambda val: _part("real", val),
+    np.imag: lambda val: _part("imag", val),
     np.angle: lambda z: np.arctan2(z.imag, z.real),
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
     np.isrealobj: lambda x: x.dtype.kind != "c",

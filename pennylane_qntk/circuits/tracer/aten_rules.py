@@ -4,7 +4,6 @@ torch has already turned methods, views and composite functions into these, and 
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,13 @@ import numpy as np
 import torch
 from scipy import special
 
-from pennylane_qntk.circuits.tracer import activations
+from pennylane_qntk.circuits.tracer import common_rules as common
 from pennylane_qntk.circuits.tracer.array_functions import clipped, moved
+from pennylane_qntk.circuits.tracer.common_rules import Rules, from_numpy
 from pennylane_qntk.circuits.tracer.dtypes import converted
 from pennylane_qntk.circuits.tracer.reductions import vector_norm
 from pennylane_qntk.circuits.tracer.traced import Traced, graph_in, nested, pinned
 from pennylane_qntk.support.arrays import ArrayType
-
-Rules = dict[str, Callable[..., Any]]
 
 # These read only the shape and dtype of their argument.
 SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
@@ -34,7 +32,6 @@ def numpy_dtype(dtype: Any) -> Any:
 def lower(name: str, read: Callable[[Any], Any], args: Any, options: dict[str, Any], result: Any) -> Any:
     """Return the traced value of the operation that gave `result`. `read` gives a tensor's traced value."""
     values, settings = nested(lambda item: read(item) if torch.is_tensor(item) else item, (args, options))
-    graph = graph_in([values, settings])
 
     def in_dtype(dtype: Any) -> Any:
         return nested(
@@ -44,30 +41,30 @@ def lower(name: str, read: Callable[[Any], Any], args: Any, options: dict[str, A
     if name in _IN_RESULT_DTYPE:
         settings.pop("dtype", None)
         return _IN_RESULT_DTYPE[name](*in_dtype(result.dtype), **settings)
-    if name in _COMPARISONS:
-        return _COMPARISONS[name](*in_dtype(torch.result_type(*args)))
+    if name in common.COMPARISONS:
+        return common.COMPARISONS[name](*in_dtype(torch.result_type(*args)))
     if name in _AS_GIVEN:
         return _AS_GIVEN[name](*values, **settings)
     if name == "index_put" and _fills_a_mask(*values):
         return _where(values[1][0], values[2], values[0])
     if name in _MOVED_ARGUMENTS and not (name == "index_put" and any(args[3:])) and "reduce" not in options:
         return _moved(name, values, settings, numpy_dtype(result.dtype))
-    graph.refuse(f"the tracer has no rule for torch's {name}")
+    graph_in([values, settings]).refuse(f"the tracer has no rule for torch's {name}")
 
 
 def _moved(name: str, values: Any, settings: dict[str, Any], dtype: Any) -> Any:
     """Let torch itself move the entries, by running the operation on their serial numbers."""
-    positions = [position for position in _MOVED_ARGUMENTS[name] if position < len(values)]
+    sources = _MOVED_ARGUMENTS[name]
 
-    def run(*serial_numbers: Any) -> Any:
-        arguments = [*values]
-        for position, numbers in zip(positions, serial_numbers, strict=True):
-            is_number = isinstance(values[position], int | float) and not isinstance(values[position], Traced)
-            arguments[position] = float(numbers) if is_number else nested(torch.from_numpy, numbers)
-        arguments = nested(lambda v: torch.as_tensor(pinned(v)) if isinstance(v, Traced) else v, arguments)
-        return getattr(torch.ops.aten, name)(*arguments, **settings).numpy()
+    def run(operands: list[Any]) -> Any:
+        for k, value in enumerate(values):
+            is_number = isinstance(value, int | float) and not isinstance(value, Traced)
+            if k in sources:
+                operands[k] = float(operands[k]) if is_number else nested(torch.from_numpy, operands[k])
+        operands = nested(lambda v: torch.as_tensor(pinned(v)) if isinstance(v, Traced) else v, operands)
+        return getattr(torch.ops.aten, name)(*operands, **settings).numpy()
 
-    return moved(run, [values[position] for position in positions], dtype, graph_in(values))
+    return moved(run, values, sources, dtype)
 
 
 def _fills_a_mask(target: Any, indices: Any, value: Any, accumulate: bool = False) -> bool:
@@ -81,7 +78,7 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def _axes(dim: Any) -> Any:
-    """torch reduces over all axes when it is given an empty list."""
+    """Return torch's `dim` as NumPy's ``axis``. An empty list means all axes."""
     return dim if dim is None or isinstance(dim, int) else tuple(dim) or None
 
 
@@ -97,13 +94,13 @@ def _spread(function: Any) -> Callable[..., Any]:
 
 
 def _extreme(whole: Any, place: Any) -> Callable[..., Any]:
+    """Return the rule of ``max`` or ``min``, which along an axis gives the places too."""
+
     def extreme(a: Any, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
             return whole(a)
         places = place(a, dim, keepdims=True)  # along an axis, only the first of a tie has a slope
-        positions = np.expand_dims(
-            np.arange(a.shape[dim]), tuple(k for k in range(a.ndim) if k != dim % a.ndim)
-        )
+        positions = np.indices(a.shape, sparse=True)[dim]
         values = np.sum(np.where(places == positions, a, np.zeros_like(a)), dim, keepdims=keepdim)
         return values, places if keepdim else np.squeeze(places, dim)
 
@@ -144,17 +141,13 @@ def _item(a: Any) -> Any:
     return {"b": bool, "f": float, "c": complex}.get(a.dtype.kind, int)(a.item())
 
 
-def _named(*names: str) -> Rules:
-    return {name: getattr(np, name) for name in names}
-
-
 # Their operands are first converted to the dtype of the result.
 _IN_RESULT_DTYPE: Rules = {
-    **_named("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh"),
-    **_named("atanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "sqrt", "hypot"),
-    **_named("floor", "ceil", "trunc", "round", "sign", "fmod", "remainder", "floor_divide", "reciprocal"),
-    **_named("maximum", "minimum", "fmax", "fmin", "deg2rad", "rad2deg", "nan_to_num", "heaviside", "pow"),
-    **_named("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "cumsum", "cumprod", "trace", "dot"),
+    **common.ELEMENTWISE,
+    **from_numpy("log2", "log10", "logaddexp", "hypot", "trunc", "round", "fmod", "remainder"),
+    **from_numpy("reciprocal", "maximum", "minimum", "fmax", "fmin", "deg2rad", "rad2deg", "nan_to_num"),
+    **from_numpy("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "cumsum", "cumprod"),
+    **from_numpy("floor_divide", "heaviside", "trace", "dot"),
     **dict.fromkeys(["mm", "mv", "bmm"], np.matmul),
     **dict.fromkeys(["addmm", "addmv", "baddbmm"], _plus_product),
     **dict.fromkeys(["__rshift__", "bitwise_right_shift"], np.right_shift),
@@ -164,10 +157,8 @@ _IN_RESULT_DTYPE: Rules = {
     "rsub": lambda a, b, alpha=1: _minus_multiple(b, a, alpha),
     "mul": np.multiply,
     "div": _divide,
-    "neg": operator.neg,
     "sgn": np.sign,
     "frac": lambda a: a - np.trunc(a),
-    "rsqrt": lambda a: 1 / np.sqrt(a),
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "addcmul": lambda a, b, c, value=1: a + value * b * c,
     "addcdiv": lambda a, b, c, value=1: a + value * b / c,
@@ -175,24 +166,21 @@ _IN_RESULT_DTYPE: Rules = {
     "clamp_min": lambda a, min: clipped(a, min, None, True),
     "clamp_max": lambda a, max: clipped(a, None, max, True),
     "hardtanh": lambda a, min_val=-1.0, max_val=1.0: clipped(a, min_val, max_val, False),
-    "erf": special.erf,
     "sigmoid": special.expit,
     "silu": lambda a: a * special.expit(a),
-    "relu": activations.relu,
-    "leaky_relu": activations.leaky_relu,
-    "elu": activations.elu,
-    "gelu": activations.gelu,
-    "softplus": lambda a, beta=1.0, threshold=20.0: activations.softplus(a, beta, threshold),
-    "logsumexp": _reduction(activations.log_sum_exp),
-    "_softmax": lambda a, dim, _: np.exp(activations.log_softmax(a, dim)),
-    "_log_softmax": lambda a, dim, _: activations.log_softmax(a, dim),
+    "relu": common.relu,
+    "leaky_relu": common.leaky_relu,
+    "elu": common.elu,
+    "gelu": common.gelu,
+    "softplus": lambda a, beta=1.0, threshold=20.0: common.softplus(a, beta, threshold),
+    "logsumexp": _reduction(common.log_sum_exp),
+    "_softmax": lambda a, dim, _: np.exp(common.log_softmax(a, dim)),
+    "_log_softmax": lambda a, dim, _: common.log_softmax(a, dim),
     **{name: _reduction(getattr(np, name)) for name in ("sum", "mean", "prod", "amax", "amin")},
-    "complex": lambda real, imag: real + 1j * imag,
     "polar": lambda size, angle: size * np.exp(1j * angle),
 }
-_COMPARISONS: Rules = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _AS_GIVEN: Rules = {
-    **_named("abs", "angle", "isnan", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"),
+    **from_numpy("abs", "angle", "isnan", "isinf", "logical_and", "logical_or", "logical_xor", "logical_not"),
     **{name: _reduction(getattr(np, name)) for name in ("any", "all", "argmax", "argmin", "count_nonzero")},
     **dict.fromkeys(["clone", "_to_copy"], lambda a, **_: a),
     **dict.fromkeys(

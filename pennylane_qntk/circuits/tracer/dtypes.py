@@ -157,6 +157,7 @@ def _in_range(number: Real, dtype: Any) -> Real:
 
 
 def _constant(number: Any, dtype: Any, graph: Graph) -> Any:
+    """Return a plain number as a traced scalar of `dtype`."""
     number = lifted(complex(number) if dtype.kind == "c" else number, graph)
     return number if dtype == FLOAT or dtype.kind == "c" else Typed(number, dtype)
 

@@ -39,7 +39,7 @@ class Hooks:
         return _original_entropy(size)
 
     def detach(self, tensor: Any, like: str | None = None) -> Any:
-        """``qp.math.detach`` would take a traced array for NumPy's, which has no gradient to stop."""
+        """Stop the gradient of a traced array, which ``qp.math.detach`` would take for NumPy's and leave."""
         self.saw_detach = True
         if not isinstance(tensor, Traced | np.ndarray) or (graph := graph_in(tensor)) is None:
             return _original_detach(tensor, like=like)
@@ -47,7 +47,7 @@ class Hooks:
 
 
 def _new(kind: type, array: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """``qp.numpy`` would turn each result into a tensor of bare objects, which has lost its dtype."""
+    """Keep a traced array as it is, where ``qp.numpy`` would make bare objects of it, without a dtype."""
     if not isinstance(array, Traced | np.ndarray) or (graph := graph_in(array)) is None:
         return _original_new(kind, array, dtype, *args, **kwargs)
     if isinstance(array, Traced):
@@ -56,14 +56,14 @@ def _new(kind: type, array: Any, dtype: Any = None, *args: Any, **kwargs: Any) -
 
 
 def _array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    """A ``qp.numpy`` tensor would not let a traced operand take the call."""
+    """Let a traced operand take the call of a ufunc, which a ``qp.numpy`` tensor would not."""
     if any(isinstance(value, Traced) for value in (*inputs, *kwargs.get("out", ()))):
         return NotImplemented
     return _original_ufunc(self, ufunc, method, *inputs, **kwargs)
 
 
 def _interface(*values: Any) -> Any:
-    """A traced array reports NumPy, which is the wrong answer to the user if it stands in for another."""
+    """Give up if the user asks for the library of a traced array that stands in for one not of NumPy."""
     is_asked_by_user = not is_library(compat.frame_of_caller(1).f_globals.get("__name__"))
     if is_asked_by_user and (graph := graph_in(values)) is not None and graph.imitated:
         graph.refuse("the circuit asks which library an array belongs to")
@@ -71,7 +71,7 @@ def _interface(*values: Any) -> Any:
 
 
 def _has_attribute(value: Any, name: str) -> bool:
-    """NumPy's mean and variance would convert a result that has a dtype to a plain number."""
+    """Hide a traced value's dtype from NumPy's mean and variance, which would make it a plain number."""
     return not isinstance(value, Traced) and hasattr(value, name)
 
 

@@ -13,10 +13,10 @@ from scipy import special
 
 from pennylane_qntk.circuits.errors import Untraceable
 from pennylane_qntk.circuits.graph import Graph
-from pennylane_qntk.circuits.parameters import take_apart
+from pennylane_qntk.circuits.parameters import take_tape_apart
 from pennylane_qntk.circuits.scalar_functions import PARTIAL
-from pennylane_qntk.circuits.tracer import activations
 from pennylane_qntk.circuits.tracer.array_functions import clipped, moved
+from pennylane_qntk.circuits.tracer.common_rules import COMPARISONS, ELEMENTWISE, Rules, from_numpy, relu
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, stopped
 from pennylane_qntk.circuits.tracer.traced import Traced, mapped, objects_of, pinned
 from pennylane_qntk.support.arrays import ArrayType, to_numpy
@@ -41,23 +41,17 @@ class JaxRecorder:
         def parameters_of(*tracers: Any) -> list[Any]:
             with jax.ensure_compile_time_eval():  # constants stay concrete, for Python to branch on
                 tape, bare = build(*tracers)
-            parts = [take_apart(item) for item in (*tape.operations, *tape.measurements)]
-            built.extend([tape, bare, parts])
-            return [leaf for leaves, _ in parts for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+            parameters, rebuild = take_tape_apart(tape, lambda leaf: isinstance(leaf, jax.core.Tracer))
+            built.extend([rebuild, bare])
+            return parameters
 
         shapes = [jax.ShapeDtypeStruct(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arguments]
-        results = iter(self._run(jax.make_jaxpr(parameters_of)(*shapes), arguments))
-        tape, bare, parts = built
-        items = [
-            rebuild([next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-            else item
-            for item, (leaves, rebuild) in zip((*tape.operations, *tape.measurements), parts, strict=True)
-        ]
-        count = len(tape.operations)
-        return type(tape)(items[:count], items[count:], tape.shots), bare
+        results = self._run(jax.make_jaxpr(parameters_of)(*shapes), arguments)
+        rebuild, bare = built
+        return rebuild(results), bare
 
     def _run(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
+        """Return the traced results of a jaxpr, which may be `closed` over constants."""
         jaxpr = getattr(closed, "jaxpr", closed)
         variables = [*jaxpr.constvars, *jaxpr.invars]
         known = dict(zip(variables, [*getattr(closed, "consts", ()), *arguments], strict=True))
@@ -90,7 +84,7 @@ class JaxRecorder:
             return self._scattered(equation, *operands)
         if name in ("jit", "pjit", "closed_call", "remat", "checkpoint"):
             if settings.get("name") == "relu":
-                return [activations.relu(*operands)]
+                return [relu(*operands)]
             return self._run(settings.get("jaxpr") or settings["call_jaxpr"], operands)
         if name in ("custom_jvp_call", "custom_vjp_call"):
             self.has_custom_derivatives = True
@@ -105,20 +99,18 @@ class JaxRecorder:
 
     def _moved(self, equation: Any, operands: list[Any]) -> Any:
         """Let JAX itself move the entries, by running the operation on their serial numbers."""
-        positions = _MOVED_OPERANDS[equation.primitive.name]
         settings = dict(equation.params)
         if "fill_value" in settings:
             settings["fill_value"] = np.nan  # which `moved` takes for an index out of range
 
-        def run(*serial_numbers: Any) -> Any:
-            given = dict(zip(positions, serial_numbers, strict=True))
-            arguments = [given[k] if k in given else pinned(operand) for k, operand in enumerate(operands)]
-            return np.asarray(equation.primitive.bind(*map(jax.numpy.asarray, arguments), **settings))
+        def run(numbered: list[Any]) -> Any:
+            arguments = [jax.numpy.asarray(pinned(operand)) for operand in numbered]
+            return np.asarray(equation.primitive.bind(*arguments, **settings))
 
-        return moved(run, [operands[k] for k in positions], operands[0].dtype, self.graph)
+        return moved(run, operands, _MOVED_OPERANDS[equation.primitive.name], operands[0].dtype)
 
     def _scattered(self, equation: Any, target: Any, indices: Any, updates: Any) -> Any:
-        """``a.at[i].add(b)`` and its like, where no entry is updated twice."""
+        """Return ``a.at[i].add(b)`` or its like, where no entry is updated twice."""
         numbers = equation.params["dimension_numbers"]
         arguments = pinned(indices), np.arange(1.0, updates.size + 1).reshape(updates.shape), numbers
         added, placed = (
@@ -136,7 +128,7 @@ class JaxRecorder:
         results = [self._run(branch, list(operands)) for branch in branches]
         if any(code in PARTIAL for code, _, _ in list(self.graph.steps)[first:]):
             return results[int(pinned(index))]
-        return [_select(index, *choices) for choices in zip(*results, strict=True)]
+        return [_select(index, *cases) for cases in zip(*results, strict=True)]
 
     def _scan(self, operands: list[Any], jaxpr: Any, length: int, reverse: bool, **sizes: Any) -> list[Any]:
         first, last = sizes["num_consts"], sizes["num_consts"] + sizes["num_carry"]
@@ -175,7 +167,7 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 def _absolute(a: Any) -> Any:
-    """Unlike autograd and torch, JAX gives zero the slope 1."""
+    """Return ``abs(a)`` with the slope 1 at zero, which JAX gives it, unlike autograd and torch."""
     return clipped(a, 0, None, True) - clipped(a, None, 0, False)
 
 
@@ -224,49 +216,36 @@ def _sort(*operands: Any, dimension: int, num_keys: int, **_: Any) -> list[Any]:
     return [np.sort(keys, dimension), *(np.take_along_axis(other, order, dimension) for other in others)]
 
 
-def _ignoring_settings(function: Any) -> Callable[..., Any]:
-    """The settings of an elementwise function concern its accuracy only."""
-    return lambda *operands, **_: function(*operands)
-
-
 def _reducing(function: Any) -> Callable[..., Any]:
     return lambda a, axes, **_: function(a, tuple(axes))
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("sub", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
-    **{name: getattr(np, name) for name in ("add", "sign", "floor", "ceil", "real", "imag", "pow")},
-    **{name: getattr(np, name) for name in ("atan2", "asin", "acos", "atan", "sinh", "cosh", "square")},
-    **{name: getattr(np, name) for name in ("asinh", "acosh", "atanh")},
+# Their settings concern only their accuracy and the result's dtype, to which reading converts it.
+_ELEMENTWISE: Rules = {
+    **ELEMENTWISE,
+    **COMPARISONS,
+    **from_numpy("add", "real", "imag", "conj", "square", "cbrt"),
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "logistic": special.expit,
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "abs": lambda a: abs(a) if a.dtype.kind == "c" else _absolute(a),
     "div": _divide,
     "rem": np.fmod,
     "max": np.maximum,
     "min": np.minimum,
-    "erf": special.erf,
     "erfc": lambda a: 1 - special.erf(a),
     "is_finite": np.isfinite,
-    "complex": lambda real, imag: real + 1j * imag,
     "clamp": lambda low, a, high: np.clip(a, low, high),
     "select_n": _select,
-    "copy": lambda a: a,
+    **dict.fromkeys(["copy", "convert_element_type"], lambda a: a),
     "stop_gradient": lambda a: as_dtype(mapped(stopped, objects_of(a)), a.dtype, a.graph),
     "shift_left": np.left_shift,
     "shift_right_arithmetic": np.right_shift,
 }
-_WITH_SETTINGS: dict[str, Callable[..., Any]] = {
-    **{name: _ignoring_settings(getattr(np, name)) for name in ("sin", "cos", "tan", "tanh", "sqrt", "cbrt")},
-    **{
-        name: _ignoring_settings(getattr(np, name))
-        for name in ("exp", "exp2", "expm1", "log", "log1p", "conj")
-    },
-    "mul": lambda a, b, **_: a * b,
-    "rsqrt": lambda a, **_: 1 / np.sqrt(a),
-    "logistic": lambda a, **_: special.expit(a),
+_WITH_SETTINGS: Rules = {
     "integer_pow": lambda a, y: a**y,
     "round": _round,
-    "convert_element_type": lambda a, **_: a,  # reading the result converts it
     "device_put": lambda *operands, **_: operands,
     "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
     "broadcast_in_dim": _broadcast,

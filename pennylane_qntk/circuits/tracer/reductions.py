@@ -107,7 +107,7 @@ def _deviation(a: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _largest(row: list[Real]) -> Real:
-    """Entries that tie share the slope equally, as they do in autograd, torch and JAX."""
+    """Return the largest entry. Those that tie share the slope equally, as in autograd, torch and JAX."""
     largest = functools.reduce(maximum, [number.stopped() for number in row])
     if not any(number.live for number in row):
         return largest

@@ -10,19 +10,9 @@ import functools
 import itertools
 from collections.abc import Hashable
 
+from pennylane_qntk.circuits import scalar_functions as f
 from pennylane_qntk.circuits.errors import SampleDependent
 from pennylane_qntk.circuits.graph import INEXACT, LATE, NARROWED, Graph
-from pennylane_qntk.circuits.scalar_functions import (
-    ABS,
-    ADD,
-    EQUAL,
-    KEEP,
-    LESS,
-    MULTIPLY,
-    NARROW,
-    ROUND,
-    STOP,
-)
 
 DOUBLE_BITS = 53
 _SIGNIFICANT_BITS = {"float32": 24, "float16": 11, "bfloat16": 8}
@@ -84,7 +74,7 @@ class Rounding:
         if marker is None:
             marker = self._graph.append(1.0, NARROWED)
             self.markers[marker] = bits
-        narrowed = self._graph.apply(MULTIPLY, node, marker)
+        narrowed = self._graph.apply(f.MULTIPLY, node, marker)
         if self.may_skip_rounding:
             self.doubt(narrowed, bits)
         return narrowed
@@ -100,10 +90,10 @@ class Rounding:
         graph = self._graph
         if not (graph.flags[a] | graph.flags[b]) & INEXACT:
             return graph.apply(code, self.as_held(a), self.as_held(b))
-        if code == EQUAL:  # both sides of a near tie are unequal, so the order has to show it
-            self.decide(LESS, a, b)
+        if code == f.EQUAL:  # both sides of a near tie are unequal, so the order has to show it
+            self.decide(f.LESS, a, b)
         high, low = (graph.apply(code, self.as_held(a, side), self.as_held(b, side)) for side in (1, -1))
-        if not graph.pin(graph.apply(EQUAL, high, low)):
+        if not graph.pin(graph.apply(f.EQUAL, high, low)):
             graph.refuse("a comparison is decided by rounding errors for some samples", SampleDependent)
         return high
 
@@ -125,16 +115,17 @@ class Rounding:
         graph, done = self._graph, self._recomputed[side]
         if step is None:
             bits = self._leaf_bits.get(node)
-            return node if bits is None else graph.apply(NARROW, node, graph.constant(float(bits)))
+            return node if bits is None else graph.apply(f.NARROW, node, graph.constant(float(bits)))
         code, a, b = step
         if b in self.markers:
-            result = graph.apply(NARROW, done.get(a, a), graph.constant(float(self.markers[b])))
+            result = graph.apply(f.NARROW, done.get(a, a), graph.constant(float(self.markers[b])))
         else:
             result = graph.apply(code, done.get(a, a), done.get(b, b))
         if side and node in self._inexact_bits:
             # Unequal factors, so that the errors of two nodes do not cancel in their difference.
             factor = side * (4 + node * 0.618 % 1 * 8) * 2.0 ** -self._inexact_bits[node]
-            result = graph.apply(ADD, result, graph.apply(MULTIPLY, self._size(node), graph.constant(factor)))
+            error = graph.apply(f.MULTIPLY, self._size(node), graph.constant(factor))
+            result = graph.apply(f.ADD, result, error)
         return result
 
     def _size(self, node: int) -> int:
@@ -143,20 +134,20 @@ class Rounding:
         terms, waiting, seen = [], [node], set()
         while waiting:
             step = self._origin(term := waiting.pop())
-            if step is None or not (step[0] in (ADD, NARROW) or step[2] in self.markers):
-                terms.append(graph.apply(STOP, term, one))
+            if step is None or not (step[0] in (f.ADD, f.NARROW) or step[2] in self.markers):
+                terms.append(graph.apply(f.STOP, term, one))
             elif term not in seen:
                 seen.add(term)
-                waiting += step[1:] if step[0] == ADD else step[1:2]
-        scaled = [graph.apply(MULTIPLY, term, graph.constant(1 / _EXACT_STEP)) for term in terms]
-        exact = [graph.apply(EQUAL, term, graph.apply(ROUND, term, one)) for term in scaled]
-        size = functools.reduce(
-            functools.partial(graph.apply, ADD), [graph.apply(ABS, t, one) for t in terms]
-        )
-        is_inexact = graph.apply(LESS, functools.reduce(functools.partial(graph.apply, MULTIPLY), exact), one)
-        return graph.apply(KEEP, size, is_inexact)
+                waiting += step[1:] if step[0] == f.ADD else step[1:2]
+        scaled = [graph.apply(f.MULTIPLY, term, graph.constant(1 / _EXACT_STEP)) for term in terms]
+        exact = [graph.apply(f.EQUAL, term, graph.apply(f.ROUND, term, one)) for term in scaled]
+        add, multiply = (functools.partial(graph.apply, code) for code in (f.ADD, f.MULTIPLY))
+        size = functools.reduce(add, [graph.apply(f.ABS, term, one) for term in terms])
+        is_inexact = graph.apply(f.LESS, functools.reduce(multiply, exact), one)
+        return graph.apply(f.KEEP, size, is_inexact)
 
     def _origin(self, node: int) -> tuple[int, int, int] | None:
+        """Return the step that computes `node`, or None for a leaf or a constant."""
         if new := len(self._graph.steps) - len(self._origins):
             self._origins.update(
                 (n, step) for step, n in itertools.islice(reversed(self._graph.steps.items()), new)

@@ -23,6 +23,8 @@ _WRAPPERS = ("autograd.", "numpy", "pennylane.numpy.")  # the modules between a 
 
 
 class Scalar(Traced):
+    """Stands in for one of NumPy's scalars."""
+
     __slots__ = ()
     _fields: tuple[str, ...]  # the constructor's arguments: pickle would trust the reported class
     shape, ndim, size = (), 0, 1
@@ -145,7 +147,8 @@ class Real(Scalar):
             self.graph.refuse("abs or clip is applied exactly at its kink")
 
     def _is_outcome_and(self, other: Any, value: float) -> bool:
-        """Whether to skip a trivial step. Before the circuit, the sign of a zero or a NaN could matter."""
+        """Whether this depends on an outcome and `other` is the plain `value`, so that a step is trivial."""
+        # Before the circuit, the sign of a zero or a NaN could matter.
         return type(other) is float and other == value and bool(self.graph.flags[self.node] & LATE)
 
     @_of_reals
@@ -165,14 +168,10 @@ class Real(Scalar):
 
     @_of_reals
     def __mul__(self, other: Any) -> Any:
+        if type(other) is float and other == 1:
+            return self
         if type(other) is float:
-            return (
-                self
-                if other == 1
-                else 0.0
-                if self._is_outcome_and(other, 0)
-                else self.apply(f.MULTIPLY, other)
-            )
+            return 0.0 if self._is_outcome_and(other, 0) else self.apply(f.MULTIPLY, other)
         if other.node == self.node and self.node in self.graph.squares:
             return Real(self.graph, self.graph.squares[self.lift(other).node])
         return self.apply(f.MULTIPLY, other)
@@ -253,7 +252,7 @@ def _times(a: Any, b: Any) -> Any:
 
 
 class Complex(Scalar):
-    """Two parts, each a `Real` or a float. A part that is zero for all samples stays a plain zero."""
+    """A complex number. Each part is a `Real` or a float, and a plain zero if it is zero for all samples."""
 
     __slots__ = ("imag", "real")
     _fields = ("real", "imag", "graph")

@@ -13,10 +13,10 @@ import numpy as np
 import pennylane as qp
 import torch
 from numpy.lib.stride_tricks import as_strided
-from torch.overrides import TorchFunctionMode
 
+from pennylane_qntk.circuits.autodiff import intercepting_torch
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.graph import LIVE, Graph
+from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.circuits.tracer import aten_rules
 from pennylane_qntk.circuits.tracer.dtypes import as_dtype, converted, narrowed, numbers_as, stopped
 from pennylane_qntk.circuits.tracer.rounding import significant_bits
@@ -24,10 +24,11 @@ from pennylane_qntk.circuits.tracer.scalars import Complex
 from pennylane_qntk.circuits.tracer.traced import (
     Traced,
     graph_in,
+    is_live,
     mapped,
     nested,
-    nodes_in,
     present_values,
+    real_parts,
     torch_recorder,
 )
 from pennylane_qntk.support import compat
@@ -40,7 +41,7 @@ _UNSEEN = ("__dlpack__", "__reduce_ex__", "register_hook", "apply_", "map_")
 
 
 class _Mirror(NamedTuple):
-    """`tensor` keeps the storage alive, so that no other can get its address."""
+    """The traced `numbers` of one storage. `tensor` keeps it alive, so that no other gets its address."""
 
     tensor: Any
     numbers: Array
@@ -57,7 +58,7 @@ class TorchRecorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Open a block in which torch's operations are recorded."""
-        with self.adopting(), _Exits(self), _Operations(self):
+        with self.adopting(), intercepting_torch(self._call), _Operations(self):
             yield
 
     @contextlib.contextmanager
@@ -81,7 +82,7 @@ class TorchRecorder:
         numbers = numbers_as(value, aten_rules.numpy_dtype(dtype), self.graph)
         values = present_values(numbers)
         tensor = torch.tensor(values if dtype.is_complex else values.real.copy(), device=device).to(dtype)
-        if self._is_live(value):
+        if is_live(value):
             tensor = tensor.requires_grad_().clone()  # a leaf could not be updated in place
         self._write(tensor, numbers)
         return tensor
@@ -96,9 +97,7 @@ class TorchRecorder:
 
     def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run one ATen operation, and record it."""
-        followed = [
-            tensor for tensor in _tensors_in(args) + _tensors_in(kwargs.values()) if self.follows(tensor)
-        ]
+        followed = [*filter(self.follows, _tensors_in([*args, *kwargs.values()]))]
         if any(map(_is_custom, followed)):
             self.graph.refuse("the circuit uses a custom autograd function")
         if not followed or function.is_view or torch.Tag.inplace_view in function.tags:
@@ -124,18 +123,22 @@ class TorchRecorder:
             self._resolved[id(result)] = result  # torch may do this below autograd, for its next operation
         if type(result) in (bool, int, float, complex):
             return values
-        for tensor, value in (
-            [(result, values)] if torch.is_tensor(result) else zip(result, values, strict=True)
-        ):
+        written = [(result, values)] if torch.is_tensor(result) else zip(result, values, strict=True)
+        for tensor, value in written:
             numbers = numbers_as(value, aten_rules.numpy_dtype(tensor.dtype), self.graph)
             if tensor.dtype == torch.bfloat16:  # NumPy has no such dtype to round to
                 numbers = narrowed(numbers, significant_bits("bfloat16"), self.graph)
             self._write(tensor, numbers)
         return result
 
-    def exit(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run one torch call. Taking numbers out of a tensor, or putting them in, is no ATen operation."""
         name = getattr(function, "__name__", "")
+        if name in _INSPECTIONS:
+            return function(*args, **kwargs)
+        if (name == "unbind" or (name == "__getitem__" and _is_basic(args[1]))) and not _is_custom(args[0]):
+            with compat.without_torch_dispatch():  # the commonest views, which need no record
+                return function(*args, **kwargs)
         if args and self.follows(tensor := args[0]):
             if name in _UNSEEN:
                 self.graph.refuse(f"the tracer cannot follow a tensor through {name}")
@@ -159,34 +162,29 @@ class TorchRecorder:
     def _taken_out(self, name: str, value: Any) -> Any:
         if name.startswith("__"):
             return str(value)
-        if self._is_live(value):
+        if is_live(value):
             self.graph.refuse(f"a weight leaves torch through {name}(), which drops its derivative")
         return value if name == "numpy" else getattr(value, name)()
 
     def _constructed(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """``torch.tensor`` of a list of tensors, or of traced numbers."""
+        """Return ``torch.tensor`` of a list of tensors, or of traced numbers."""
         content = nested(lambda item: self._read(item) if self.follows(item) else item, args[-1])
         if graph_in(content) is None:
             return function(*args, **kwargs)
 
         def stand_in(item: Any) -> Any:
-            if not isinstance(item, Traced):
-                return item
-            return np.zeros(item.shape, item.dtype)[()]
+            return np.zeros(item.shape, item.dtype)[()] if isinstance(item, Traced) else item
 
         plain = function(*args[:-1], nested(stand_in, args[-1]), **kwargs)
         entries = np.array(
             nested(lambda item: item.tolist() if torch.is_tensor(item) else item, content), object
         )
         value = converted(entries, aten_rules.numpy_dtype(plain.dtype), self.graph)
-        if self._is_live(value):
+        if is_live(value):
             self.graph.refuse(
                 f"a weight passes through torch.{function.__name__}, which drops its derivative"
             )
         return self.tensor_of(value, dtype=plain.dtype, device=plain.device)
-
-    def _is_live(self, value: Any) -> bool:
-        return any(self.graph.flags[node] & LIVE for node in nodes_in(value))
 
     def _read(self, tensor: Any) -> Any:
         """Return any tensor as a traced value, with a derivative only where autograd would give it one."""
@@ -199,11 +197,12 @@ class TorchRecorder:
         if tensor.is_neg():
             numbers = mapped(lambda number: -number, numbers)
         if (tensor.grad_fn is None and id(tensor) not in self._resolved) or not torch.is_grad_enabled():
-            self.has_stopped_gradients = self.has_stopped_gradients or self._is_live(numbers)
+            self.has_stopped_gradients = self.has_stopped_gradients or is_live(numbers)
             numbers = mapped(stopped, numbers)
         return as_dtype(numbers, dtype, self.graph)
 
     def _view(self, tensor: Any) -> Array:
+        """Return the part of its mirror that a recorded tensor shows."""
         owner, numbers = self._mirrors[_address(tensor)]
         if tensor.dtype != owner.dtype:
             if tensor.dtype.to_real() != owner.dtype.to_real():
@@ -217,6 +216,7 @@ class TorchRecorder:
         )
 
     def _prepare_update(self, target: Any) -> None:
+        """Give a tensor a mirror before it is updated in place, or refuse the update."""
         if not self.follows(target):
             size = target.untyped_storage().nbytes() // target.element_size()
             before = to_numpy(target.detach().as_strided((size,), (1,), 0), "a constant")
@@ -227,7 +227,7 @@ class TorchRecorder:
             or target.is_neg()
         ):
             self.graph.refuse("a part of a complex tensor is updated in place")
-        elif (target.grad_fn is None or not torch.is_grad_enabled()) and self._is_live(self._view(target)):
+        elif (target.grad_fn is None or not torch.is_grad_enabled()) and is_live(self._view(target)):
             self.graph.refuse("a weight is updated in place, hidden from autograd")
 
     def _mirror(self, tensor: Any, numbers: Array) -> None:
@@ -244,32 +244,18 @@ class TorchRecorder:
 
 
 class _Operations(compat.TorchDispatchMode):
+    """Hands each ATen operation to a recorder."""
+
     def __init__(self, recorder: TorchRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping would import torch's compiler, which takes a second."""
-        return False
+        return False  # skipping would import torch's compiler, which takes a second
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder.operation(function, args, kwargs or {})
-
-
-class _Exits(TorchFunctionMode):
-    def __init__(self, recorder: TorchRecorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in _INSPECTIONS:
-            return function(*args, **(kwargs or {}))
-        if (name == "unbind" or (name == "__getitem__" and _is_basic(args[1]))) and not _is_custom(args[0]):
-            with compat.without_torch_dispatch():  # the commonest views, which need no record
-                return function(*args, **(kwargs or {}))
-        return self._recorder.exit(function, args, kwargs or {})
 
 
 def _is_custom(tensor: Any) -> bool:
@@ -297,7 +283,7 @@ def _paired(parts: Array, graph: Graph) -> Array:
 
 
 def _unpaired(numbers: Array) -> Array:
-    return np.fromiter((part for n in numbers for part in (n.real, n.imag)), object, 2 * len(numbers))
+    return np.fromiter(real_parts(numbers), object)
 
 
 def _is_running(function: Any) -> bool:

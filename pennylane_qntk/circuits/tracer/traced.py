@@ -6,6 +6,7 @@ the circuit may catch the exception.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.graph import LIVE, Graph
+from pennylane_qntk.circuits.graph import Graph
 from pennylane_qntk.support.arrays import Array, library_of, to_numpy
 
 # By NumPy function, or by the name of a ufunc. The modules in `tracer` fill it.
@@ -118,7 +119,7 @@ class Traced:
 
     def __str__(self) -> str:
         # PennyLane hashes operators by the text of their weights. Code that spells out data needs its value.
-        if not any(self.graph.flags[node] & LIVE for node in nodes_in(self)):
+        if not is_live(self):
             self.graph.refuse("the data is turned into text")
         return repr(self)
 
@@ -161,7 +162,7 @@ class Traced:
 
 
 class TracedArray(Traced):
-    """`entries` are the traced scalars of this dtype, or Python numbers."""
+    """Stands in for a NumPy array. Its `entries` are traced scalars of its dtype, or Python numbers."""
 
     __slots__ = ("dtype", "entries")
     __class__ = np.ndarray  # type: ignore[assignment]
@@ -187,8 +188,8 @@ class TracedArray(Traced):
         plain = [k for k, entry in enumerate(entries.flat) if not isinstance(entry, Traced)]
         if dtype is not None and np.dtype(dtype).kind != "O":
             if len(plain) < entries.size:
-                live = any(self.graph.flags[node] & LIVE for node in nodes_in(self))
-                self.graph.refuse(f"the {'weights are' if live else 'data is'} converted to plain numbers")
+                subject = "weights are" if is_live(self) else "data is"
+                self.graph.refuse(f"the {subject} converted to plain numbers")
             return entries.astype(dtype)
         if len(plain) == entries.size:
             return entries.astype(self.dtype)
@@ -270,15 +271,23 @@ def mapped(function: Callable[..., Any], *arrays: Array) -> Array:
     if len(arrays) == 1:
         return np.fromiter(map(function, arrays[0].flat), object, arrays[0].size).reshape(arrays[0].shape)
     together = np.broadcast(*arrays)
-    return np.fromiter((function(*entries) for entries in together), object, together.size).reshape(
-        together.shape
-    )
+    results = itertools.starmap(function, together)
+    return np.fromiter(results, object, together.size).reshape(together.shape)
 
 
-def nodes_in(value: Traced) -> Iterator[int]:
-    """Yield the nodes of the real and imaginary parts of every traced entry."""
-    for entry in objects_of(value).flat:
-        yield from (part.node for part in (entry.real, entry.imag) if isinstance(part, Traced))
+def real_parts(numbers: Array) -> list[Any]:
+    """Return the real and the imaginary part of each entry of an object array, in turn."""
+    return [part for number in numbers.flat for part in (number.real, number.imag)]
+
+
+def nodes_in(value: Any) -> list[int]:
+    """Return the nodes of the real and imaginary parts of every traced entry."""
+    return [part.node for part in real_parts(objects_of(value)) if isinstance(part, Traced)]
+
+
+def is_live(value: Any) -> bool:
+    """Whether any traced entry of `value` has a derivative."""
+    return any(isinstance(part, Traced) and part.live for part in real_parts(objects_of(value)))
 
 
 def present_values(value: Any, node_values: Any = None) -> Array:
@@ -319,6 +328,8 @@ def pinned(value: Any) -> Any:
 
 
 def _operator(ufunc: Any, reflected: bool = False) -> Callable[[Traced, Any], Any]:
+    """Return the method for a binary operator. With a tensor as the other operand, torch does the step."""
+
     def method(self: Traced, other: Any) -> Any:
         is_numeric = hasattr(other, "dtype") or isinstance(other, list | tuple | int | float | complex)
         if (recorder := torch_recorder.get()) is not None and library_of(other) == "torch":
@@ -340,20 +351,15 @@ def _in_place(name: str) -> Callable[[TracedArray, Any], TracedArray]:
     return method
 
 
-def _method(function: Any) -> Callable[..., Any]:
+def as_method(function: Any) -> Callable[..., Any]:
+    """Return a NumPy function in a form that binds to an instance."""
     return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 
 _COMPARISONS: dict[Any, str] = {np.less: "lt", np.less_equal: "le", np.greater: "gt", np.greater_equal: "ge"}
 _COMPARISONS |= {np.equal: "eq", np.not_equal: "ne"}
-_ARITHMETIC: dict[Any, str] = {
-    np.add: "add",
-    np.subtract: "sub",
-    np.multiply: "mul",
-    np.divide: "truediv",
-    np.power: "pow",
-}
-_ARITHMETIC |= {np.floor_divide: "floordiv", np.remainder: "mod", np.matmul: "matmul"}
+_ARITHMETIC: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "truediv"}
+_ARITHMETIC |= {np.power: "pow", np.floor_divide: "floordiv", np.remainder: "mod", np.matmul: "matmul"}
 _ARITHMETIC |= {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
 _ARITHMETIC |= {np.left_shift: "lshift", np.right_shift: "rshift"}
 _OPERATORS: dict[Any, str] = _COMPARISONS | _ARITHMETIC
@@ -364,10 +370,10 @@ for _ufunc, _name in _OPERATORS.items():
         setattr(Traced, f"__r{_name}__", _operator(_ufunc, reflected=True))
         setattr(TracedArray, f"__i{_name}__", _in_place(f"__{_name}__"))
 for _name, _ufunc in {"neg": np.negative, "pos": np.positive, "abs": np.abs, "invert": np.invert}.items():
-    setattr(Traced, f"__{_name}__", _method(_ufunc))
+    setattr(Traced, f"__{_name}__", as_method(_ufunc))
 for _name in (
     *("all", "any", "argmax", "argmin", "argsort", "clip", "conj", "conjugate", "cumprod", "cumsum"),
     *("diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "squeeze"),
     *("std", "sum", "swapaxes", "take", "trace", "var"),
 ):
-    setattr(Traced, _name, _method(getattr(np, _name)))
+    setattr(Traced, _name, as_method(getattr(np, _name)))

@@ -24,13 +24,9 @@ from pennylane_qntk.circuits.tracer.dtypes import (
 )
 from pennylane_qntk.circuits.tracer.rounding import rounding_of
 from pennylane_qntk.circuits.tracer.scalars import Complex, Real, Scalar
-from pennylane_qntk.circuits.tracer.traced import NUMPY_RULES, graph_in, mapped
+from pennylane_qntk.circuits.tracer.traced import NUMPY_RULES, as_method, graph_in, mapped
 
 Rules = dict[Any, Callable[..., Any]]
-
-
-def _unary(code: int) -> Callable[[Real], Real]:
-    return lambda a: a.apply(code)
 
 
 def less(a: Real, b: Any) -> Real:
@@ -77,7 +73,7 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _fmod(a: Real, b: Any) -> Real:
-    """The remainder jumps, so it takes its operands with the digits that the user's library has."""
+    """Return C's remainder. It jumps, so it takes its operands with the digits of the user's library."""
     graph, rounding, b = a.graph, rounding_of(a.graph), a.lift(b)
     if (graph.flags[a.node] | graph.flags[b.node]) & INEXACT:
         (a / b).decide(f.FLOOR)
@@ -103,10 +99,6 @@ def _exp(a: Any) -> Any:
     return Complex(np.cos(a.imag), np.sin(a.imag), a.graph) * np.exp(a.real)
 
 
-def _sigmoid(a: Real) -> Real:
-    return _exp(-_log_add_exp(-a, 0.0))
-
-
 def _log_add_exp(a: Real, b: Any) -> Real:
     larger = maximum(a, b).stopped()
     return larger + (_exp(a - larger) + _exp(b - larger)).apply(f.LOG)
@@ -128,10 +120,6 @@ def _size(a: Any) -> Real:
     return absolute(stopped(a))
 
 
-def _is_finite(a: Any) -> Real:
-    return _size(a).apply(f.LESS, math.inf)
-
-
 # Their results need no rounding: the dtype holds them already.
 _SELECTING: Rules = {
     np.less: less,
@@ -146,7 +134,7 @@ _SELECTING: Rules = {
     np.logical_not: lambda a: 1.0 - is_nonzero(a),
     np.isnan: lambda a: 1.0 - _size(a).apply(f.EQUAL, _size(a)),
     np.isinf: lambda a: _size(a).apply(f.EQUAL, math.inf),
-    np.isfinite: _is_finite,
+    np.isfinite: lambda a: _size(a).apply(f.LESS, math.inf),
     np.maximum: maximum,
     np.minimum: minimum,
     np.fmax: lambda a, b: selected(equal(a, a), selected(equal(a.lift(b), b), maximum(a, b), a), b),
@@ -179,37 +167,32 @@ _EXACT: Rules = {
     np.left_shift: lambda a, b: a * 2.0**b,
     np.right_shift: lambda a, b: _floor_divide(a, 2.0**b),
 }
+# Each of these is one step of a graph.
+_STEPS: dict[Any, int] = {np.sin: f.SIN, np.cos: f.COS, np.tanh: f.TANH, np.log: f.LOG, np.log1p: f.LOG1P}
+_STEPS |= {np.arcsin: f.ARCSIN, np.arccos: f.ARCCOS, np.arctan: f.ARCTAN2}
+_STEPS |= {np.expm1: f.EXPM1, special.erf: f.ERF}
 # Libraries differ in the last bits of these.
 _INEXACT: Rules = {
+    **{ufunc: operator.methodcaller("apply", code) for ufunc, code in _STEPS.items()},
     np.power: _power,
     np.float_power: _power,
     np.exp: _exp,
     np.exp2: lambda a: a.lift(2.0).apply(f.POWER, a),
-    np.expm1: _unary(f.EXPM1),
-    np.log: _unary(f.LOG),
-    np.log1p: _unary(f.LOG1P),
     np.log2: lambda a: a.apply(f.LOG) / math.log(2),
     np.log10: lambda a: a.apply(f.LOG) / math.log(10),
     np.logaddexp: _log_add_exp,
     np.cbrt: lambda a: sign(a) * _power(absolute(a), 1 / 3),
     np.hypot: lambda a, b: (a * a + b * b).modulus(),
-    np.sin: _unary(f.SIN),
-    np.cos: _unary(f.COS),
     np.tan: lambda a: a.apply(f.SIN) / a.apply(f.COS),
-    np.arcsin: _unary(f.ARCSIN),
-    np.arccos: _unary(f.ARCCOS),
-    np.arctan: _unary(f.ARCTAN2),
     np.arctan2: lambda a, b: a.apply(f.ARCTAN2, b),
     np.sinh: lambda a: (a.apply(f.EXPM1) - (-a).apply(f.EXPM1)) / 2.0,
     np.cosh: lambda a: (_exp(a) + _exp(-a)) / 2.0,
-    np.tanh: _unary(f.TANH),
     np.arcsinh: _arcsinh,
     np.arccosh: lambda a: (a + _power((a - 1.0) * (a + 1.0), 0.5)).apply(f.LOG),
     np.arctanh: lambda a: (a.apply(f.LOG1P) - (-a).apply(f.LOG1P)) / 2.0,
     **dict.fromkeys([np.deg2rad, np.radians], lambda a: a * (math.pi / 180)),
     **dict.fromkeys([np.rad2deg, np.degrees], lambda a: a * (180 / math.pi)),
-    special.erf: _unary(f.ERF),
-    special.expit: _sigmoid,
+    special.expit: lambda a: _exp(-_log_add_exp(-a, 0.0)),
 }
 _RULES = _SELECTING | _EXACT | _INEXACT
 # What NumPy's arithmetic means for booleans.
@@ -225,6 +208,7 @@ def _resolved_dtypes(ufunc: Any, dtypes: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _apply(ufunc: Any, *operands: Any) -> Any:
+    """Apply the rule of `ufunc` to each entry, with NumPy's dtypes and rounding."""
     graph = graph_in(operands)
     *dtypes, result_dtype = _resolved_dtypes(ufunc, tuple(map(dtype_of, operands)))
     if ufunc not in _SELECTING and "raise" in np.geterr().values():
@@ -235,11 +219,8 @@ def _apply(ufunc: Any, *operands: Any) -> Any:
     if dtypes[0].kind == "b":
         ufunc = _ON_BOOLEANS.get(ufunc, ufunc)
     is_whole_reciprocal = ufunc is np.reciprocal and dtypes[0].kind != "f"
-    if (
-        ufunc not in _RULES
-        or is_whole_reciprocal
-        or (dtypes[0].kind == "c" and ufunc not in _ON_COMPLEX_NUMBERS)
-    ):
+    needs_reals = dtypes[0].kind == "c" and ufunc not in _ON_COMPLEX_NUMBERS
+    if ufunc not in _RULES or is_whole_reciprocal or needs_reals:
         graph.refuse(f"the tracer has no rule for np.{ufunc.__name__} of {dtypes[0].name}")
     rule, arrays = _RULES[ufunc], [numbers_as(*pair, graph) for pair in zip(operands, dtypes, strict=True)]
     numbers = mapped(lambda first, *others: rule(lifted(first, graph), *others), *arrays)
@@ -253,13 +234,9 @@ def _outer(ufunc: Any, a: Any, b: Any) -> Any:
     return ufunc(np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), np.reshape(b, np.shape(b)))
 
 
-def _on_an_entry(entry: Scalar, ufunc: Any, *others: Any) -> Any:
-    return ufunc(entry, *others)
-
-
 for _ufunc in [*_RULES, *_ON_BOOLEANS]:
     NUMPY_RULES[_ufunc.__name__] = functools.partial(_apply, _ufunc)
     NUMPY_RULES[f"{_ufunc.__name__}.outer"] = functools.partial(_outer, _ufunc)
 # In an object array, NumPy calls the method that is named after the function.
 for _ufunc in [*_INEXACT, np.sqrt, np.rint, np.fabs, np.fmod]:
-    setattr(Scalar, _ufunc.__name__, functools.partialmethod(_on_an_entry, _ufunc))
+    setattr(Scalar, _ufunc.__name__, as_method(_ufunc))

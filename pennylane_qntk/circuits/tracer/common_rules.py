@@ -1,10 +1,32 @@
-"""Functions that torch and JAX have and NumPy lacks, on traced arrays."""
+"""The functions that torch and JAX have in common, on traced arrays."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import special
+
+Rules = dict[str, Callable[..., Any]]
+
+
+def from_numpy(*names: str) -> Rules:
+    """Return the functions that have these names in NumPy too."""
+    return {name: getattr(np, name) for name in names}
+
+
+# By the name that each has both in ATen and in a jaxpr.
+ELEMENTWISE: Rules = {
+    **from_numpy("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    **from_numpy("asinh", "acosh", "atanh", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "pow"),
+    **from_numpy("floor", "ceil", "sign"),
+    "neg": operator.neg,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "erf": special.erf,
+    "complex": lambda real, imag: real + 1j * imag,
+}
+COMPARISONS: Rules = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
 def relu(x: Any) -> Any:

@@ -75,37 +75,33 @@ class QntkQubit(DefaultQubit):
         config = execution_config or ExecutionConfig()
         return self._run(circuits, config, preprocessed=not _uses_engine(config))
 
-    def compute_derivatives(self, circuits: Sequence[Any], execution_config: Any = None) -> tuple[Any, ...]:
-        return tuple(own.jacobian() for own in self._linearise(circuits))
+    def compute_derivatives(self, circuits: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.jacobian, circuits)[1]
 
-    def compute_jvp(self, circuits: Sequence[Any], tangents: Any, execution_config: Any = None) -> Any:
-        return tuple(map(Linearised.jvp, self._linearise(circuits), tangents))
+    def compute_jvp(self, circuits: Any, tangents: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.jvp, circuits, tangents)[1]
 
-    def compute_vjp(self, circuits: Sequence[Any], cotangents: Any, execution_config: Any = None) -> Any:
-        return tuple(map(Linearised.vjp, self._linearise(circuits), cotangents))
+    def compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.vjp, circuits, cotangents)[1]
 
-    def execute_and_compute_derivatives(self, circuits: Sequence[Any], execution_config: Any = None) -> Any:
-        tapes = self._linearise(circuits)
-        return tuple(own.result for own in tapes), tuple(own.jacobian() for own in tapes)
+    def execute_and_compute_derivatives(self, circuits: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.jacobian, circuits)
 
-    def execute_and_compute_jvp(
-        self, circuits: Sequence[Any], tangents: Any, execution_config: Any = None
-    ) -> Any:
-        tapes = self._linearise(circuits)
-        return tuple(own.result for own in tapes), tuple(map(Linearised.jvp, tapes, tangents))
+    def execute_and_compute_jvp(self, circuits: Any, tangents: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.jvp, circuits, tangents)
 
-    def execute_and_compute_vjp(
-        self, circuits: Sequence[Any], cotangents: Any, execution_config: Any = None
-    ) -> Any:
-        tapes = self._linearise(circuits)
-        return tuple(own.result for own in tapes), tuple(map(Linearised.vjp, tapes, cotangents))
+    def execute_and_compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> Any:
+        return self._differentiate(Linearised.vjp, circuits, cotangents)
 
-    def _linearise(self, tapes: Sequence[Any]) -> list[Linearised]:
+    def _differentiate(self, derivative: Any, tapes: Sequence[Any], *vectors: Any) -> tuple[Any, Any]:
+        """Return the result of each tape, and its `derivative`, a method of `Linearised`."""
         asked = ExecutionConfig(gradient_method="device", interface=qp.math.Interface.AUTOGRAD)
         config = self.setup_execution_config(asked)
-        return [Linearised(tape, lambda bound: self._run([bound], config, False)[0]) for tape in tapes]
+        linearised = [Linearised(tape, lambda bound: self._run([bound], config, False)[0]) for tape in tapes]
+        return tuple(each.result for each in linearised), tuple(map(derivative, linearised, *vectors))
 
     def _run(self, tapes: Sequence[Any], config: Any, preprocessed: bool) -> tuple[Any, ...]:
+        """Run `tapes` on the engine. Those that it declines are decomposed, and then left to PennyLane."""
         results = [Declined("snapshots need PennyLane's state")] * len(tapes)
         if self._debugger is None:
             results = run_compiled(tapes, self, _uses_engine(config))
@@ -132,7 +128,7 @@ def _report(tapes: Sequence[Any], declined: Declined) -> None:
 
 
 def _refuse_lost_derivatives(tapes: Sequence[Any]) -> None:
-    """``default.qubit`` multiplies by a sparse matrix outside the autodiff, which then gives zeros."""
+    """Refuse to differentiate a sparse observable, for which ``default.qubit`` would give zeros."""
     for tape in tapes:
         if any(holds_sparse(m.obs) for m in tape.measurements) and varies(tape.operations):
             raise ValueError(

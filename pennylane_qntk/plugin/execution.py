@@ -75,11 +75,8 @@ def run_compiled(tapes: Sequence[Any], device: Any, differentiate: bool) -> list
 def _declined(error: Exception) -> Declined:
     if isinstance(error, Opaque):
         return Declined("it holds an operator or an object of your own")
-    return Declined(
-        str(error)
-        if isinstance(error, Unsupported | Refused)
-        else f"{type(error).__name__} was raised: {error}"
-    )
+    is_reason = isinstance(error, Unsupported | Refused)
+    return Declined(str(error) if is_reason else f"{type(error).__name__} was raised: {error}")
 
 
 def _structure(tape: Any, differentiate: bool) -> TapeStructure:
@@ -107,9 +104,8 @@ def _run(structures: list[TapeStructure], device: Any) -> list[Any]:
     data = Data(fixed, fixed.shape[1:], NUMPY_DOUBLE, "the batch")
     weights = _rows(structures, TRAINED, arrays if trains else np)
     # Under JAX's jit there are no numbers yet. A branch that these miss is read when it is first taken.
-    point = (
-        np.random.default_rng(0).uniform(0.1, 1.0, weights.shape[1]) if library == "jax" else peek(weights)[0]
-    )
+    count = weights.shape[1]
+    point = np.random.default_rng(0).uniform(0.1, 1.0, count) if library == "jax" else peek(weights)[0]
     compiled = _compile(structures[0], device, data, point)
     if isinstance(compiled, Declined):
         raise Unsupported(compiled.reason)
@@ -157,6 +153,7 @@ def _rows(structures: list[TapeStructure], pool: int, arrays: Any) -> Any:
 
 
 def _split(outputs: Any, measurements: Sequence[Any], shapes: list[tuple[int, ...]], is_complex: bool) -> Any:
+    """Cut the flat `outputs` of one tape into the results of its measurements."""
     results, start = [], 0
     for measurement, shape in zip(measurements, shapes, strict=True):
         index = slice(start, start + shape[0]) if shape else start

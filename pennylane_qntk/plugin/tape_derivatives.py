@@ -19,8 +19,8 @@ class Linearised:
         self._parameters = tuple(np.asarray(value) * 1.0 for value in tape.get_parameters())
 
         def flat(parameters: Any) -> Any:
-            found = run(tape.bind_new_parameters(list(parameters), tape.trainable_params))
-            parts = (found,) if self._single else found
+            result = run(tape.bind_new_parameters(list(parameters), tape.trainable_params))
+            parts = (result,) if self._single else result
             self._layout = [(anp.shape(part), anp.iscomplexobj(part)) for part in parts]
             return anp.concatenate([anp.ravel(part) for part in parts])
 
@@ -28,7 +28,7 @@ class Linearised:
         self.result = self._per_measurement(self._cut(self._outputs))
 
     def vjp(self, cotangents: Any) -> tuple[Any, ...]:
-        """Return one array for each parameter, in its shape."""
+        """Return the gradient of the result weighted by `cotangents`: one array for each parameter."""
         parts = [cotangents] if self._single else cotangents
         flat = np.concatenate([np.ravel(part) for part in parts])
         if flat.shape != self._outputs.shape:
@@ -59,7 +59,7 @@ class Linearised:
         rows = map(row, range(len(self._outputs)))
         columns = [self._cut(np.array(column)) for column in zip(*rows, strict=True)]
         blocks = [tuple(column[index] for column in columns) for index in range(len(self._layout))]
-        return self._per_measurement([own[0] if len(own) == 1 else own for own in blocks])
+        return self._per_measurement([block[0] if len(block) == 1 else block for block in blocks])
 
     def _cut(self, flat: Any) -> list[Any]:
         ends = np.cumsum([int(np.prod(shape)) for shape, _ in self._layout])

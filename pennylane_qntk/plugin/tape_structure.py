@@ -65,7 +65,7 @@ class TapeStructure:
         self.key: Hashable = fingerprint(self.tree)
 
     def _visit(self, value: Any, gate: Any, batched: bool = False) -> Any:
-        """`gate` is the operator that holds `value`, or None inside a measurement."""
+        """Return the tree of `value`. `gate` is the operator that holds it, or None in a measurement."""
         if isinstance(value, list | tuple):
             return type(value)([self._visit(item, gate, batched) for item in value])
         if isinstance(value, Operator):
@@ -85,17 +85,14 @@ class TapeStructure:
             raise Unsupported(f"{value} is more than a function of its parameters")
         if is_gate and value.batch_size not in (None, self.tape.batch_size):
             raise Unsupported(f"{value} is broadcast, but the operator around it does not say so")
-        if not is_gate:
-            return Node(type(value), self._visit(children, None), metadata)
-        if value.batch_size is None or any(isinstance(child, Operator) for child in children):
-            return Node(type(value), self._visit(children, value), metadata)
-        return Node(type(value), self._broadcast(children, value), metadata)
-
-    def _broadcast(self, parameters: Sequence[Any], gate: Any) -> tuple[Any, ...]:
-        pairs = zip(parameters, gate.ndim_params, strict=True)
-        return tuple(self._visit(child, gate, qp.math.ndim(child) > ndim) for child, ndim in pairs)
+        if not is_gate or value.batch_size is None or any(isinstance(child, Operator) for child in children):
+            return Node(type(value), self._visit(children, value if is_gate else None), metadata)
+        pairs = zip(children, value.ndim_params, strict=True)
+        slots = tuple(self._visit(child, value, qp.math.ndim(child) > ndim) for child, ndim in pairs)
+        return Node(type(value), slots, metadata)
 
     def _parameter(self, value: Any, gate: Any, batched: bool) -> Any:
+        """Pool a parameter and return its `Slot`, or return its value if that belongs to the structure."""
         if type(value) is not float:
             self.libraries.add(qp.math.get_interface(value))
         trained = varies(value)

@@ -1,4 +1,4 @@
-"""The last of some hybrid layers, over the initialisations of them all."""
+"""Statistics of the last layer of a hybrid network, over random initialisations of all its layers."""
 
 import copy
 from typing import Any
@@ -16,14 +16,14 @@ from pennylane_qntk.support.progress import Progress
 from pennylane_qntk.theory.ensembles.width import FACTORS, Preactivations
 
 
-def hybrid_layers(model: Any) -> list[HybridLayer]:
+def _hybrid_layers(model: Any) -> list[HybridLayer]:
     """Return the layers of `model` in the order in which they run."""
     if isinstance(model, HybridLayer):
         return [model]
     if isinstance(model, HybridNetwork):
         return list(model.layers)
     if isinstance(model, torch.nn.Sequential | torch.nn.ModuleList) and len(model):
-        return [layer for part in model for layer in hybrid_layers(part)]
+        return [layer for part in model for layer in _hybrid_layers(part)]
     raise TypeError(
         f"Cannot tell how to initialise {type(model).__name__}. Pass a HybridLayer, a HybridNetwork, or a "
         "Sequential of them."
@@ -38,11 +38,9 @@ class _UpToLastLayer(torch.nn.Sequential):
         for layer in earlier:
             inputs = layer(inputs)
         expectations = last.expectations(inputs)
-        return (
-            last.preactivation(expectations, last.weight, last.bias)[:, 0]
-            if is_preactivation
-            else expectations
-        )
+        if not is_preactivation:
+            return expectations
+        return last.preactivation(expectations, last.weight, last.bias)[:, 0]
 
 
 class LastLayerDraws:
@@ -52,7 +50,7 @@ class LastLayerDraws:
     """
 
     def __init__(self, model: Any, inputs: Any, draws: int, seed: Any) -> None:
-        self._layers = layers = hybrid_layers(model)
+        self._layers = layers = _hybrid_layers(model)
         if len(set(layers)) < len(layers):
             raise ValueError("The model uses one layer twice, so its layers are not independent. Copy it.")
         shape, features = finite_array(inputs, "X").shape, layers[0].in_features
@@ -61,34 +59,24 @@ class LastLayerDraws:
         devices = {id(layer.quantum.qnode.device): layer.quantum.qnode.device for layer in layers}
         network = _UpToLastLayer(*copy.deepcopy(layers, devices)).requires_grad_()
         self._build, self._inputs = ModuleBuilder(network, Options(progress=False)), inputs
-        self._model = expectations = self._build([inputs, False], {})
-        if not expectations.is_exact and not all(
-            use.model.is_exact for use in expectations.layer_uses(expectations.data)[:-1]
-        ):
+        self._model = built = self._build([inputs, False], {})
+        if not built.is_exact and not all(call.model.is_exact for call in built.layer_calls(built.data)[:-1]):
             raise ValueError(
                 "Shots before the last layer would bias its statistics, since a circuit is not linear in its "
                 "inputs. Build the earlier layers on a device without shots."
             )
-        drawn, self._weights = (
-            draws_of_layers(network, draws, as_generator(seed)),
-            np.tile(expectations.weights, (draws, 1)),
-        )
-        for block in expectations.tree.blocks:
-            self._weights[:, block.columns] = drawn.get(block.names[0], expectations.weights[block.columns])
+        drawn = draws_of_layers(network, draws, as_generator(seed))
+        self._weights = np.tile(built.weights, (draws, 1))
+        for block in built.tree.blocks:
+            self._weights[:, block.columns] = drawn.get(block.names[0], built.weights[block.columns])
 
     def preactivations(self) -> Preactivations:
         """Return the statistics that follow from the last layer's expectation values."""
         model, last = self._model, self._layers[-1]
         batches, shape = WeightBatches(model, model.data), (len(self._weights), model.data.samples, -1)
+        parts = list(batches.chunks(self._weights, Progress(0, False), with_jacobians=False))
         runs = [
-            np.concatenate(
-                [
-                    *map(
-                        batches.outputs,
-                        batches.chunks(self._weights, Progress(0, False), with_jacobians=False),
-                    )
-                ]
-            ).reshape(shape)
+            np.concatenate([batches.outputs(part) for part in parts]).reshape(shape)
             for _ in range(1 if model.is_exact else FACTORS)
         ]
         return Preactivations(runs[0] if model.is_exact else runs, last.weight_variance, last.bias_variance)
@@ -111,14 +99,13 @@ class LastLayerDraws:
         if not by_name:
             raise ValueError("Every parameter of the model is frozen. Pass meta_kernel=False, or free some.")
         model = self._build([self._inputs, True], {})
-        rates = np.concatenate(
-            [np.full(block.size, by_name.get(block.names[0], 0.0)) for block in model.tree.blocks]
-        )
+        rates = np.zeros(len(model.weights))
+        for block in model.tree.blocks:
+            rates[block.columns] = by_name.get(block.names[0], 0.0)
         batches, parts = WeightBatches(model, model.data), []
         for chunk in batches.chunks(self._weights, Progress(0, False)):
             outputs, jacobians = batches.jacobians(chunk)
             steps = rates * jacobians
-            parts.append(
-                [outputs, np.vecdot(jacobians, steps), batches.meta_kernel_diagonals(chunk, steps, steps)]
-            )
+            meta_kernels = batches.meta_kernel_diagonals(chunk, steps, steps)
+            parts.append([outputs, np.vecdot(jacobians, steps), meta_kernels])
         return np.concatenate(parts, axis=1)

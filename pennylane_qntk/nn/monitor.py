@@ -1,9 +1,8 @@
 """Watches the kernel of a module from inside the user's own training loop."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -15,13 +14,14 @@ from pennylane_qntk.models.layout import Layout
 from pennylane_qntk.models.measurement import Measurement
 from pennylane_qntk.models.model import Model, NotFiniteError
 from pennylane_qntk.models.modules.model import ModuleBuilder
+from pennylane_qntk.models.modules.watching import rewinding
 from pennylane_qntk.results.history import History, Record, record_bytes
 from pennylane_qntk.results.view import View
 from pennylane_qntk.support.arrays import Array, copied, to_numpy
 from pennylane_qntk.support.blas import inner_products, quiet_blas
 from pennylane_qntk.support.checks import one_of, whole_number
 from pennylane_qntk.support.compat import device_stream
-from pennylane_qntk.support.memory import TooLarge, chunks, require
+from pennylane_qntk.support.memory import TooLarge, chunks
 from pennylane_qntk.theory.spectrum import Spectrum, factoring_entries
 from pennylane_qntk.training.losses import one_hot
 from pennylane_qntk.training.objectives import SquaredError
@@ -46,7 +46,8 @@ class KernelMonitor:
         loss: ``"mean"`` or ``"sum"`` as in `train`, or a function of the outputs and `y`, such as
             ``torch.nn.CrossEntropyLoss()``. Class labels count as one-hot targets in the first two.
         log: Called as ``log(scalars, step)`` at each record.
-        **options: See `Options`.
+        **options: See `Options`. ``inputs``, ``argnums`` and ``amplitudes`` are for QNodes, and raise a
+            `ValueError`.
 
     Attributes:
         scalars: For each recorded step, a dict of floats: ``max_eigenvalue``, ``min_eigenvalue`` (the least
@@ -89,23 +90,14 @@ class KernelMonitor:
         self._every, self._loss, self._log = whole_number(every, "every"), loss, log
         options.setdefault("progress", False)
         self._build = ModuleBuilder(model, Options(**options), evaluation=True)
-        self._x, self._y = (
-            copied(x.detach() if torch.is_tensor(x) else to_numpy(x, "x")),
-            None if y is None else to_numpy(y, "y").copy(),
-        )
+        self._x = copied(x.detach() if torch.is_tensor(x) else to_numpy(x, "x"))
+        self._y = None if y is None else to_numpy(y, "y").copy()
         require_same_index(read_data(x, "x").row_index, "x", y)
 
         start = self._build([self._x], {})
         self._view, self._tracked = View.of(start), start.originals
-        layout, labels = self._view.train, self._y
-        if (
-            labels is not None
-            and labels.dtype.kind in "iu"
-            and layout.shape[1:2] > (1,)
-            and labels.shape == layout.shape[:-1] == layout.shape[:1]
-        ):
-            labels = one_hot(labels, layout.shape[1])
-        self._targets = None if labels is None else layout.targets(labels)
+        layout = self._view.train
+        self._targets = None if self._y is None else _flat_targets(self._y, layout)
         if self._y is not None and callable(loss):
             dtype = np.int64 if self._y.dtype.kind in "iu" else complex if layout.is_complex else float
             with torch.device(self._view.convert(np.zeros(0)).device):  # the loss may hold tensors there
@@ -154,17 +146,19 @@ class KernelMonitor:
     def record(self) -> dict[str, float]:
         """Record the present step, due or not, and return its scalars."""
         model = self._build([self._x], {})
-        self._require_room(model, len(model.weights))
-        with model.run, _same_shots_afterwards(model.function.layers.values()):
+        self._require_room(model)
+        # Rewound afterwards, so that a seeded run draws the shots it would have drawn without the monitor.
+        layers = model.function.layers.values()
+        streams = [device_stream(layer.qnode.device) for layer in layers]
+        streams += [getattr(vars(layer).get("engine_options"), "seed", None) for layer in layers]
+        with model.run, rewinding(streams):
             model.require_budget((model.data, "jacobian", model.measurement_runs))
             measured = model.measure(model.data, model.weights)
         outputs, jacobian, bias = measured.outputs, measured.jacobian, measured.kernel_bias()
         if jacobian.shape[1] > len(jacobian):  # a square factor holds the same kernel in less memory
             with quiet_blas(jacobian.size * len(jacobian)):
                 jacobian = np.transpose(np.linalg.qr(jacobian.T, mode="r"))
-        weights = np.concatenate(
-            [to_numpy(parameter, "a parameter") for parameter in self._tracked], axis=None
-        )
+        weights = np.concatenate([to_numpy(tensor, "a parameter") for tensor in self._tracked], axis=None)
         if self._records and self._records[-1].step == self._steps:
             self._records.pop()
         self._records.append(Record(self._steps, weights, outputs, jacobian, None, bias))
@@ -184,17 +178,15 @@ class KernelMonitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _require_room(self, model: Model, weights: int) -> None:
+    def _require_room(self, model: Model) -> None:
+        """Refuse one more record, if it does not fit in memory beside the others."""
         layout, has_shots, count = self._view.train, not model.is_exact, len(self._records) + 1
-        record = record_bytes(layout, min(layout.rows, weights), weights, has_shots) + _SCALARS_BYTES
-        kernels = 2 * layout.kernel_numbers(layout.rows, weights) if has_shots else 0
-        working = model.jacobians_held() * layout.rows * weights + max(
-            factoring_entries(layout.rows, weights), kernels
-        )
-        what = f"Record {count} of a kernel on {layout.rows} outputs"
-        require(
-            count * record + 8 * working, model.max_memory, what, "Use a smaller probe batch, raise every"
-        )
+        rows, weights = layout.rows, len(model.weights)
+        record = record_bytes(layout, min(rows, weights), weights, has_shots) + _SCALARS_BYTES
+        kernels = 2 * layout.kernel_numbers(rows, weights) if has_shots else 0
+        working = model.jacobians_held() * rows * weights + max(factoring_entries(rows, weights), kernels)
+        what = f"Record {count} of a kernel on {rows} outputs"
+        model.require_room(count * record / 8 + working, what, "Use a smaller probe batch, raise every")
 
     def _summary(self, record: Record, measured: Measurement) -> dict[str, float]:
         layout, targets = self._view.train, self._targets
@@ -238,6 +230,13 @@ class KernelMonitor:
             return float(self._loss(convert(layout.outputs(outputs).copy()), convert(self._y.copy())))
 
 
+def _flat_targets(y: Array, layout: Layout) -> Array:
+    """Return `y` as flat targets. One integer for each sample of several outputs is a class label."""
+    if y.dtype.kind in "iu" and y.ndim == 1 and y.shape == layout.shape[:-1] and layout.shape[1] > 1:
+        y = one_hot(y, layout.shape[1])
+    return layout.targets(y)
+
+
 def _kernel_rows(record: Record, samples: slice, width: int) -> Array:
     """Return these samples' rows of the unbiased kernel of the real outputs."""
     rows = slice(samples.start * width, samples.stop * width)
@@ -250,18 +249,3 @@ def _kernel_rows(record: Record, samples: slice, width: int) -> Array:
 
 def _ratio(above: Any, below: Any) -> float:
     return above / below if below else math.inf if above else 0.0
-
-
-@contextlib.contextmanager
-def _same_shots_afterwards(layers: Any) -> Iterator[None]:
-    """Rewind the simulators' generators, so that a seeded run draws the shots it would have drawn."""
-    generators = [device_stream(layer.qnode.device) for layer in layers]
-    generators += [getattr(vars(layer).get("engine_options"), "seed", None) for layer in layers]
-    states = [
-        (g.bit_generator, g.bit_generator.state) for g in generators if isinstance(g, np.random.Generator)
-    ]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.state = state

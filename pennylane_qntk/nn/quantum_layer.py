@@ -8,7 +8,7 @@ import pennylane as qp
 from torch import Tensor
 
 from pennylane_qntk.engines.options import Keywords, Options, takes_options
-from pennylane_qntk.models.layers.forward import current_weight, quantum_forward
+from pennylane_qntk.models.layers.forward import current_weights, quantum_forward
 from pennylane_qntk.nn.portable import PortableQNode
 
 
@@ -24,7 +24,8 @@ class QuantumLayer(qp.qnn.TorchLayer):
         weight_shapes: The shape of each other argument.
         init_method: A ``torch.nn.init`` function, or a dict with one or a tensor for each weight. By default,
             weights are uniform on ``[0, 2 pi]``.
-        **options: ``jit``, ``engine`` and the rest of `Options`, except ``inputs`` and ``argnums``.
+        **options: ``jit``, ``engine`` and the rest of `Options`. ``inputs`` and ``argnums`` raise a
+            `TypeError`, since `weight_shapes` says which arguments train.
 
     >>> import torch
     >>> @qp.qnode(qp.device("default.qubit"))
@@ -61,9 +62,7 @@ class QuantumLayer(qp.qnn.TorchLayer):
     @property
     def qnode_weights(self) -> dict[str, Any]:
         """The tensors that the circuit gets now, whatever has replaced or reparametrised them."""
-        if not self._initialized:
-            return self._named_weights
-        return {name: current_weight(self, name) for name in self._named_weights}
+        return current_weights(self, self._named_weights) if self._initialized else self._named_weights
 
     @qnode_weights.setter
     def qnode_weights(self, weights: dict[str, Any]) -> None:
@@ -88,7 +87,7 @@ class QuantumLayer(qp.qnn.TorchLayer):
         return self._run_circuit(x)
 
     def _run_circuit(self, inputs: Tensor) -> Tensor:
-        """The transforms replace this, below both methods that subclasses of TorchLayer override."""
+        """Run the engines. The transforms replace this, below the two methods that subclasses override."""
         return quantum_forward(self, inputs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -7,13 +7,13 @@ The engines run each sample alone, while `qp.qnn.TorchLayer` hands the circuit t
 from typing import Any
 
 import numpy as np
+import pennylane as qp
 
 from pennylane_qntk.circuits.agreement import require_same
 from pennylane_qntk.circuits.broadcasting import tape_at
 from pennylane_qntk.circuits.errors import Untraceable
-from pennylane_qntk.circuits.reader import Reading
 from pennylane_qntk.circuits.tracer.rounding import significant_bits
-from pennylane_qntk.inputs.data import Data
+from pennylane_qntk.models.circuit import CircuitModel
 from pennylane_qntk.support.arrays import Array
 
 # A prime, so that no slice of the features has this length by chance.
@@ -21,15 +21,14 @@ _LARGEST_TRIAL_BATCH = 67
 
 
 class BatchMeaning:
-    """A circuit's function at flat `weights`, on batches of samples like those of `data`."""
+    """Compares the gates that the circuit of `model` makes for a batch with those for each sample."""
 
-    def __init__(self, reading: Reading, data: Data, weights: Array) -> None:
-        self._reading, self._data, self._weights = reading, data, weights
-        self._needs_a_batch_axis = len(data.shape) > 1
+    def __init__(self, model: CircuitModel) -> None:
+        self._reading, self._data, self._weights = model.readings.first, model.data, model.weights
 
     def refuse_mixing(self) -> None:
         """Raise if a sample of the data has other gates in the batch than alone."""
-        if self._differs(self._data.rows) and self.takes_batches():
+        if self.differs(self._data.rows) and self.takes_batches():
             name = self._data.name
             raise ValueError(
                 f"The circuit mixes the samples of {name}: one sample's gates depend on the rest of the "
@@ -42,22 +41,27 @@ class BatchMeaning:
         first = self._data.rows[0]
         extremes = [100 * (abs(first) + 1), -100 * (abs(first) + 1), 0 * first]
         with np.errstate(all="ignore"):  # the extremes may not fit the dtype
-            return self._differs(np.array([first, *extremes])) and self.takes_batches()
+            return self.differs(np.array([first, *extremes])) and self.takes_batches()
 
-    def takes_batches(self) -> bool:
-        """Whether the function is written for batches too, and does not just run on one of a lucky size."""
+    def takes_batches(self, declared: bool = False) -> bool:
+        """Whether the function is written for batches too, and does not just run on one of a lucky size.
+
+        With `declared`, the batch must also show in the tape's ``batch_size``.
+        """
         size = min(self._data.shape[-1] + 1, _LARGEST_TRIAL_BATCH)
-        return self._batch_tape(self._data.rows[:1].repeat(size, axis=0)) is not None
+        return self._batch_tape(self._data.rows[:1].repeat(size, axis=0), declared) is not None
 
-    def _batch_tape(self, rows: Array) -> Any:
-        """Return None if the function does not run on this batch."""
+    def _batch_tape(self, rows: Array, declared: bool = False) -> Any:
+        """Return the tape for all `rows` at once, or None if the function does not broadcast over them."""
         try:
             tape = self._reading.runs.on_batches(len(rows)).tape(rows.ravel(), self._weights)[0]
-            return tape if tape.batch_size == len(rows) or self._needs_a_batch_axis else None
+            if tape.batch_size == len(rows) or len(self._data.shape) > 1:
+                return tape
+            return None if declared or not _batched(tape, self._reading.plain_run[0], len(rows)) else tape
         except Exception:  # it is written for one sample
             return None
 
-    def _differs(self, rows: Array) -> bool:
+    def differs(self, rows: Array) -> bool:
         """Whether any of the rows has other gates in the batch than alone."""
         tape, trace, runs = self._batch_tape(rows), self._reading.trace, self._reading.runs
         if tape is None:
@@ -66,14 +70,25 @@ class BatchMeaning:
         if trace is not None:
             try:
                 doubtful = ~trace.agrees_with_batch(tape, rows, self._weights)
-            except (Untraceable, ValueError):  # other gates or shapes, which the samples' own runs explain
+            except (Untraceable, ValueError):  # other gates or shapes: the runs below decide
                 doubtful[:] = True
-        bits = significant_bits(runs.data_type.dtype)
+        bits, undeclared = significant_bits(runs.data_type.dtype), None
         for index in np.flatnonzero(doubtful).tolist():
             try:
-                require_same(
-                    tape_at(runs.tape(rows[index], self._weights)[0], 0), tape_at(tape, index), bits=bits
-                )
+                alone, in_batch = tape_at(runs.tape(rows[index], self._weights)[0], 0), tape_at(tape, index)
+                undeclared = _batched(in_batch, alone, len(rows)) if undeclared is None else undeclared
+                if values := [value[index] for value in undeclared.values()]:
+                    in_batch = in_batch.bind_new_parameters(values, list(undeclared))
+                require_same(alone, in_batch, bits=bits)
             except Untraceable:
                 return True
         return False
+
+
+def _batched(tape: Any, alone: Any, samples: int) -> dict[int, Any]:
+    """Return, by position, the parameters of `tape` that have a batch axis more than those of `alone`.
+
+    Some templates, such as ``qp.TrotterProduct``, broadcast without declaring a ``batch_size``.
+    """
+    pairs = zip(*(each.get_parameters(trainable_only=False) for each in (tape, alone)), strict=False)
+    return {k: v for k, (v, one) in enumerate(pairs) if qp.math.shape(v) == (samples, *qp.math.shape(one))}

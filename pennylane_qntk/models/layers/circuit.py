@@ -32,6 +32,7 @@ class SampleForm(NamedTuple):
     result_rank: int | None = None
 
     def result_shape(self, flat: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape in which PennyLane gives a result that has the shape `flat` on the engines."""
         if self.result_rank == 2:
             side = round(flat[0] ** 0.5)
             return (side, side) if side * side == flat[0] else flat
@@ -50,7 +51,7 @@ class RandomCircuit(ValueError):
 
 
 class LayerCircuit:
-    """What a layer remembers between calls.
+    """Reads a layer's QNode into models, and keeps what it learns from call to call.
 
     Attributes:
         drawn: Once the circuit has proved random, the `DrawnCircuit` that runs it.
@@ -64,7 +65,7 @@ class LayerCircuit:
         self.drawn: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the layer gets None, and reads its own circuit."""
+        """Become None in a copy or a pickle of the layer, which then reads its circuit afresh."""
         return type(None), ()
 
     @property
@@ -86,7 +87,7 @@ class LayerCircuit:
         model = self._builder.model_of(call._replace(data=data), inputs_vary)
         readings = model.read()
         if readings not in self._never_mixing:
-            self._check_batch(model, BatchMeaning(readings.first, data, weights))
+            self._check_batch(model)
         tape, bare = readings.first.plain_run
         return model, SampleForm(data.shape, _RANKS.get(type(tape.measurements[0])) if bare else None)
 
@@ -106,11 +107,11 @@ class LayerCircuit:
         if not np.isfinite(weights).all():
             for name, block in blocks.items():
                 finite_array(block.cut(weights), name)
-        return Call(
-            {self.input_name: None, **blocks}, 0, self.input_name, data, weights, list(blocks.values())
-        )
+        slots = {self.input_name: None, **blocks}
+        return Call(slots, 0, self.input_name, data, weights, list(blocks.values()))
 
-    def _check_batch(self, model: CircuitModel, meaning: BatchMeaning) -> None:
+    def _check_batch(self, model: CircuitModel) -> None:
+        meaning = BatchMeaning(model)
         with alone_in_pennylane():
             require_fixed(model, meaning)
             if model.data.samples > 1:
@@ -119,7 +120,7 @@ class LayerCircuit:
                     self._never_mixing.add(model.readings)
 
     def _find_sample_shape(self, call: Call, data: Data, weights: Array) -> None:
-        """Prefer the bare sample. Add a batch axis only if the circuit needs it."""
+        """Note the shape in which to pass a sample: bare, or with a batch axis if the circuit needs one."""
 
         def batch_size(shape: tuple[int, ...]) -> float | None:
             source, sample = qnode_source(self.qnode), data._replace(shape=shape)
@@ -135,6 +136,14 @@ class LayerCircuit:
             self._sample_shapes[data.shape] = data.shape
 
 
+def kept_circuit(kept: dict[str, Any], key: str, layer: Any, options: Options) -> LayerCircuit:
+    """Return ``kept[key]``, after replacing it if it is not for the layer's QNode and these `options`."""
+    circuit = kept.get(key)
+    if circuit is None or circuit.qnode is not layer.qnode or circuit.options != options:
+        circuit = kept[key] = LayerCircuit(layer.qnode, layer.input_arg, options)
+    return circuit
+
+
 def require_fixed(model: CircuitModel, meaning: BatchMeaning | None = None) -> None:
     """Raise if the readings so far depend on random numbers or on a tensor from outside."""
     if model.readings.outside_tensors:
@@ -143,4 +152,4 @@ def require_fixed(model: CircuitModel, meaning: BatchMeaning | None = None) -> N
             "would not train. Add it to weight_shapes, pass it in with the inputs, or detach it."
         )
     if model.is_random:
-        raise RandomCircuit(meaning is not None and bool(model.data.shape) and meaning.takes_batches())
+        raise RandomCircuit(bool(meaning and model.data.shape and meaning.takes_batches(declared=True)))

@@ -1,6 +1,7 @@
 """The forward pass of a quantum layer: tensors in, the engines, and tensors in torch's graph out."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.inputs.data import Data, read_data
 from pennylane_qntk.models.autodiff.for_torch import derivative
 from pennylane_qntk.models.autodiff.rules import Rows
-from pennylane_qntk.models.layers.circuit import LayerCircuit, RandomCircuit, SampleForm, require_fixed
+from pennylane_qntk.models.layers.circuit import (
+    LayerCircuit,
+    RandomCircuit,
+    SampleForm,
+    kept_circuit,
+    require_fixed,
+)
 from pennylane_qntk.models.layers.random_circuit import DrawnCircuit
 from pennylane_qntk.support import compat
 from pennylane_qntk.support.arrays import Array, ArrayType, finite_array
@@ -45,33 +52,28 @@ class _LayerRows(Rows):
         self.follows_features |= self._records and features.requires_grad
 
     def point(self, features: Tensor, weights: Array, rows: int) -> tuple[Data, int]:
-        data = read_data(features, self._circuit.input_name)._replace(
-            shape=self._sample_shape, type=self._type
-        )
+        circuit = self._circuit
+        data = read_data(features, circuit.input_name)._replace(shape=self._sample_shape, type=self._type)
         if self.model is None or self.follows_features > self.model.readings.data_varies:
             # Further rows are the batches of `torch.vmap`, which the circuit never sees together.
             batch, first = data.take(slice(self._samples)), weights if weights.ndim == 1 else weights[0]
             like = torch.empty(0, dtype=self._precision, device=self._device)
-            self.model, self.form = self._circuit.read(
-                batch, first, self._shapes, self.follows_features, like
-            )
+            self.model, self.form = circuit.read(batch, first, self._shapes, self.follows_features, like)
         if weights.ndim > 1:
             finite_array(weights, "weights")
         return data._replace(shape=self.form.shape), 0 if self.model.readings.data_varies else self.features
 
 
 @torch.compiler.disable
-def quantum_forward(layer: Any, inputs: Tensor, options: Options | None = None) -> Tensor:
-    """Run any `qp.qnn.TorchLayer`, with its current parameters, as `QuantumLayer` would.
-
-    `options` defaults to the layer's own. Their ``inputs`` and ``argnums`` are ignored.
-    """
+def quantum_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Run any `qp.qnn.TorchLayer`, with its current parameters and options, as `QuantumLayer` would."""
     if not torch.is_tensor(inputs):
         raise TypeError(
             f"{layer.input_arg} must be a tensor, got {type(inputs).__name__}. Use torch.as_tensor."
         )
-    weights = {name: current_weight(layer, name) for name in layer.qnode_weights}
-    circuit = _circuit_of(layer, options)
+    weights = current_weights(layer, layer.qnode_weights)
+    options = vars(layer).get("engine_options", _DEFAULT_OPTIONS)
+    circuit = kept_circuit(vars(layer), "_layer_circuit", layer, options)
     result_type = _result_type(inputs, weights)
     if not inputs.shape[:-1].numel():
         return _no_outputs(circuit, inputs, weights, result_type)
@@ -114,11 +116,10 @@ def _no_outputs(
     sample = inputs.new_zeros(1, inputs.shape[-1])
     sample[:, 0] = 1  # which is a state and a bit string too
     model, form = circuit.read_tensors(sample, weights)
-    link: Any = sum(
-        tensor.real.sum().to(inputs.device, result_type) for tensor in (inputs, *weights.values())
-    )
-    link = link * 1j if model.signature.is_complex else link
-    return link.expand(*inputs.shape[:-1], *form.result_shape(model.signature.shape))
+    # An empty view of this keeps the result in torch's graph.
+    total: Any = sum(t.real.sum().to(inputs.device, result_type) for t in (inputs, *weights.values()))
+    total = total * 1j if model.signature.is_complex else total
+    return total.expand(*inputs.shape[:-1], *form.result_shape(model.signature.shape))
 
 
 def runs_on_engines(layer: Any) -> bool:
@@ -126,20 +127,11 @@ def runs_on_engines(layer: Any) -> bool:
     return hasattr(type(layer), "_run_circuit")
 
 
-def current_weight(layer: Any, name: str) -> Tensor:
-    """Return the tensor that the layer holds now for one weight."""
+def current_weights(layer: Any, names: Iterable[str]) -> dict[str, Tensor]:
+    """Return the tensors that the layer holds now for the weights of these `names`."""
     # TorchLayer looks attributes up on its QNode first, which would hide a weight called "shots".
     parameters = vars(layer)[compat.PARAMETERS]
-    return parameters[name] if name in parameters else getattr(layer, name)
-
-
-def _circuit_of(layer: Any, options: Options | None) -> LayerCircuit:
-    options = options or vars(layer).get("engine_options", _DEFAULT_OPTIONS)
-    circuit = vars(layer).get("_layer_circuit")
-    if circuit is None or circuit.qnode is not layer.qnode or circuit.options != options:
-        circuit = LayerCircuit(layer.qnode, layer.input_arg, options)
-        vars(layer)["_layer_circuit"] = circuit
-    return circuit
+    return {name: parameters[name] if name in parameters else getattr(layer, name) for name in names}
 
 
 def _result_type(inputs: Tensor, weights: dict[str, Tensor]) -> torch.dtype:

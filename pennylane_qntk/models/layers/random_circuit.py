@@ -25,7 +25,9 @@ class DrawnCircuit:
 
     def __init__(self, circuit: LayerCircuit, takes_batches: bool) -> None:
         self._qnode, self._input_name, self._takes_batches = circuit.qnode, circuit.input_name, takes_batches
-        self._options = dataclasses.replace(circuit.options, jit=False, seed=_stream(circuit.options.seed))
+        # One stream for all draws, or each would get the same shots.
+        stream = None if circuit.options.seed is None else np.random.default_rng(circuit.options.seed)
+        self._options = dataclasses.replace(circuit.options, jit=False, seed=stream)
 
     def __call__(
         self, inputs: Tensor, weights: dict[str, Tensor], run: Callable[[LayerCircuit, Tensor], Tensor]
@@ -35,7 +37,7 @@ class DrawnCircuit:
             weights = {name: weight.to(inputs) for name, weight in weights.items()}
         samples = inputs.reshape(-1, inputs.shape[-1]) if inputs.ndim > 1 else inputs[None]
         draws = [samples] if self._takes_batches and inputs.ndim > 1 else samples
-        outputs = torch.cat([run(*self._fixed(self._draw(given, weights))) for given in draws])
+        outputs = torch.cat([run(*self._fixed(*self._draw(given, weights))) for given in draws])
         return outputs.reshape(*inputs.shape[:-1], *outputs.shape[1:])
 
     def _draw(self, inputs: Tensor, weights: dict[str, Tensor]) -> tuple[Any, bool]:
@@ -46,9 +48,8 @@ class DrawnCircuit:
                 tape = tape.copy(operations=[op for ops in parts for op in ops])
         return tape, bare
 
-    def _fixed(self, drawn: tuple[Any, bool]) -> tuple[LayerCircuit, Tensor]:
+    def _fixed(self, tape: Any, bare: bool) -> tuple[LayerCircuit, Tensor]:
         """Return a circuit whose inputs are the tape's real tensors, and a row of those for each sample."""
-        tape, bare = drawn
         values, count = tape.get_parameters(trainable_only=False), tape.batch_size or 1
         flags = [flag for op in tape.operations for flag in broadcast_flags(op)] + [False] * len(values)
         places = [k for k, value in enumerate(values) if torch.is_tensor(value)]
@@ -62,9 +63,8 @@ class DrawnCircuit:
             first = tape_at(tape, 0)
 
         def replay(inputs: Any) -> Any:
-            parameters = [
-                part.reshape(shape) for part, shape in zip(inputs.split([*sizes, 1]), shapes, strict=False)
-            ]
+            *parts, _ = inputs.split([*sizes, 1])
+            parameters = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
             with qp.QueuingManager.stop_recording():
                 bound = first.bind_new_parameters(parameters, places)
             measurements = [qp.apply(item) for item in bound][len(bound.operations) :]
@@ -72,10 +72,6 @@ class DrawnCircuit:
 
         qnode = copy.copy(self._qnode)
         qnode.func = replay
+        # One spare column, since a batch of data must not be empty.
         spare = torch.zeros(count, 1, dtype=torch.float64, device=blocks[0].device if blocks else None)
         return LayerCircuit(qnode, "inputs", self._options), torch.cat([*blocks, spare], dim=1)
-
-
-def _stream(seed: Any) -> Any:
-    """One stream for all draws, or each would get the same shots."""
-    return None if seed is None else np.random.default_rng(seed)

@@ -17,15 +17,14 @@ from pennylane_qntk.support.fallbacks import Fallback, fall_back, user_line
 
 OneSample = Callable[[Any, Any], Any]
 
-VMAP_FAILURES = (RuntimeError, TypeError, ValueError)
-
+VMAP_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
 LOOP = "the module runs one sample at a time"
 # The second derivative of a constant is rounding, with nothing to compare it to.
 _FLOOR = 1e-12
 
 
 class Tolerances(NamedTuple):
-    """What rounding may do in one precision. All but the `step` of a finite difference are relative.
+    """The errors to allow in one precision. All but the `step` of a finite difference are relative.
 
     A `nudge` of the weights moves the outputs by more than rounding does.
     """
@@ -46,14 +45,13 @@ class Tolerances(NamedTuple):
         return cls(eps ** (2 / 3), eps ** (1 / 3), eps**0.4, 10 * eps**0.6, eps**0.5, 10 * eps)
 
 
-class Vectorised:
-    """Runs all samples at once."""
+class Vectorised(NamedTuple):
+    """Runs the `function` of one sample on all samples at once."""
 
-    def __init__(self, function: OneSample) -> None:
-        self._function = function
+    function: OneSample
 
     def outputs(self, weights: Any, samples: Any) -> Any:
-        return vmap(self._function, (_sample_axis(weights), 0))(weights, samples)
+        return vmap(self.function, (_sample_axis(weights), 0))(weights, samples)
 
     def gradients(self, weights: Any, samples: Any, cotangents: Any) -> tuple[Any, Any]:
         return vmap(self._gradients, (_sample_axis(weights), 0, 0))(weights, samples, cotangents)
@@ -65,20 +63,18 @@ class Vectorised:
 
         # Not out_dims=, which fails for a result that does not depend on the batch, as in a linear module.
         each_output = vmap(along, (None, None, 0, None))
-        return vmap(each_output, (_sample_axis(weights), 0, 0, 1))(
-            weights, samples, cotangents, directions
-        ).permute(2, 0, 1, 3)
+        each_sample = vmap(each_output, (_sample_axis(weights), 0, 0, 1))
+        return each_sample(weights, samples, cotangents, directions).permute(2, 0, 1, 3)
 
     def _gradients(self, weights: Any, sample: Any, cotangents: Any) -> tuple[Any, Any]:
-        outputs, pull = vjp(lambda w: self._function(w, sample), weights)
+        outputs, pull = vjp(lambda w: self.function(w, sample), weights)
         return outputs, vmap(pull)(cotangents)[0]
 
 
-class Looped:
-    """For modules that branch on their data, or hold an autograd function that ``vmap`` cannot enter."""
+class Looped(NamedTuple):
+    """Runs `function` on one sample at a time: it branches on its data, or ``vmap`` cannot enter it."""
 
-    def __init__(self, function: OneSample) -> None:
-        self._function = function
+    function: OneSample
 
     def outputs(self, weights: Any, samples: Any) -> Any:
         return torch.stack([outputs for _, outputs in self._forward_passes(weights, samples)])
@@ -101,7 +97,7 @@ class Looped:
 
     def _forward_passes(self, weights: Any, samples: Any) -> Iterator[tuple[Any, Any]]:
         for row, sample in zip(weights.detach().expand(len(samples), -1), samples, strict=True):
-            yield (leaf := row.clone().requires_grad_()), self._function(leaf, sample)
+            yield (leaf := row.clone().requires_grad_()), self.function(leaf, sample)
 
 
 def _sample_axis(weights: Any) -> int | None:
@@ -158,13 +154,12 @@ def pull_back(value: Any, weights: Any, cotangent: Any, create_graph: bool = Fal
 
 def generic(shape: Any, device: Any) -> Any:
     """Return fixed numbers without a pattern, to test a derivative along."""
-    return (
-        torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=device).square().cos().view(shape)
-    )
+    counts = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=device)
+    return counts.square().cos().view(shape)
 
 
-def agree(expected: Any, found: Any, tolerance: float, floor: float = 0.0) -> bool:
+def agree(expected: Any, actual: Any, tolerance: float, floor: float = 0.0) -> bool:
     """Compare in norm. Entries that are not finite in `expected` are skipped, for the caller to report."""
     finite = expected.isfinite()
-    expected, found = expected.detach()[finite], found.detach()[finite]
-    return bool((expected - found).norm() <= tolerance * expected.norm() + floor)
+    expected, actual = expected.detach()[finite], actual.detach()[finite]
+    return bool((expected - actual).norm() <= tolerance * expected.norm() + floor)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from pennylane_qntk.inputs.weights import Block
-from pennylane_qntk.models.modules.precision import Widening, wider, working_copy
+from pennylane_qntk.models.modules.precision import Widening, wider, working_copies
 from pennylane_qntk.support import compat
 from pennylane_qntk.support.arrays import device_for_doubles, finite_array
 from pennylane_qntk.support.forks import fork_safe_lock
@@ -21,13 +21,14 @@ from pennylane_qntk.support.forks import fork_safe_lock
 Overrides = dict[str, dict[str, Any]]
 
 _TABLES = (compat.PARAMETERS, compat.BUFFERS)
-
-# The module is borrowed while a function runs.
+# Held while a module is borrowed.
 _lock = fork_safe_lock()
 
 
 class Functional:
-    """The module as it is now: later changes to its buffers, frozen weights or mode are not seen.
+    """A module, with any further `args` and `kwargs`, as a function of flat weights and a batch.
+
+    Later changes to the module's buffers, frozen weights or mode are not seen.
 
     Attributes:
         blocks: The parameters that train, each once, in the order of ``parameters()``.
@@ -37,14 +38,7 @@ class Functional:
         is_widened: Whether the module runs in double precision. Weights and outputs are double either way.
     """
 
-    def __init__(
-        self,
-        module: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        evaluation: bool = False,
-    ) -> None:
+    def __init__(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], evaluation: bool) -> None:
         self.module, self.parts = module, dict(module.named_modules())
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.parts.values()):
             raise TypeError(
@@ -52,7 +46,7 @@ class Functional:
             )
         self.layers = {name: part for name, part in self.parts.items() if isinstance(part, TorchLayer)}
         self.training = {name: part.training and not evaluation for name, part in self.parts.items()}
-        self.blocks = _blocks(module, self.layers.values())
+        self.blocks = _trained_blocks(module, self.layers.values())
         self.weights = np.concatenate(
             [finite_array(block.original, block.names[0]) for block in self.blocks], axis=None
         )
@@ -65,23 +59,22 @@ class Functional:
             for name, tensor in vars(part)[table].items()
             if tensor is not None
         ]
-        self._own_constants = _Constants(
-            {id(p): p.detach() for p in module.parameters() if not p.requires_grad},
-            {id(buffer): buffer.detach() for buffer in module.buffers()},
-            dict(enumerate(args)),
-            dict(kwargs or {}),
-        ).copied(widen=False)
-        self._constants = self._own_constants.copied(widen=True)
+        frozen = {id(p): p.detach() for p in module.parameters() if not p.requires_grad}
+        buffers = {id(buffer): buffer.detach() for buffer in module.buffers()}
+        constants = frozen, buffers, dict(enumerate(args)), kwargs
+        with torch.inference_mode(False):
+            self._constants = [working_copies(values, widen=False) for values in constants]
+            self._widened_constants = [working_copies(values, widen=True) for values in constants]
 
     def in_own_precision(self) -> "Functional":
         """Return the same function with every dtype as the module has it."""
         function = copy.copy(self)
-        function.is_widened, function._constants = False, self._own_constants
+        function.is_widened = False
         return function
 
     def __call__(self, weights: Any, batch: Any) -> Any:
         """Return the outputs as one tensor. Call it inside `borrowed`."""
-        frozen, buffers, args, kwargs = self._constants
+        frozen, buffers, args, kwargs = self._widened_constants if self.is_widened else self._constants
         state = dict(frozen)
         pieces = weights.split([block.size for block in self.blocks])
         for block, piece in zip(self.blocks, pieces, strict=True):
@@ -123,7 +116,7 @@ class Functional:
             try:
                 for name, part in self.parts.items():
                     attributes = vars(part)
-                    attributes.update(_copied(attributes, self.is_widened))
+                    attributes.update(working_copies(attributes, self.is_widened))
                     attributes.update({table: dict(attributes[table]) for table in _TABLES})
                     attributes.update(overrides.get(name, {}), training=self.training[name])
                 yield
@@ -134,25 +127,8 @@ class Functional:
                         del attributes[key]
 
 
-class _Constants(NamedTuple):
-    """What a forward pass reads besides the weights and the batch. Tensors of the module go by ``id``."""
-
-    frozen: dict[int, Any]
-    buffers: dict[int, Any]
-    args: dict[int, Any]
-    kwargs: dict[str, Any]
-
-    def copied(self, widen: bool) -> "_Constants":
-        with torch.inference_mode(False):
-            return _Constants(*(_copied(values, widen) for values in self))
-
-
-def _copied(values: Mapping[Any, Any], widen: bool) -> dict[Any, Any]:
-    return {key: working_copy(value, widen) for key, value in values.items()}
-
-
 class _Replacing(TorchFunctionMode):
-    """Applies `_REPLACEMENTS`."""
+    """Replaces the functions of torch whose second derivatives are wrong."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _REPLACEMENTS.get(function, function)(*args, **(kwargs or {}))
@@ -161,11 +137,9 @@ class _Replacing(TorchFunctionMode):
 def _layer_norm(
     x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
-    """Spelled out, since the second derivative of torch's own is wrong under ``vmap``."""
-    if tuple(x.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
-        return torch.nn.functional.layer_norm(
-            x, normalized_shape, weight, bias, eps
-        )  # which explains the fault
+    """Compute ``layer_norm`` step by step. The second derivative of torch's is wrong under ``vmap``."""
+    if tuple(x.shape[-len(normalized_shape) :]) != tuple(normalized_shape):  # torch explains the fault
+        return torch.nn.functional.layer_norm(x, normalized_shape, weight, bias, eps)
     axes = tuple(range(-len(normalized_shape), 0))
     x = x - x.mean(axes, keepdim=True)
     x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
@@ -174,7 +148,7 @@ def _layer_norm(
 
 
 def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
-    """Spelled out, since the second derivative of torch's own holds the norm constant."""
+    """Compute ``weight_norm`` step by step. The second derivative of torch's holds the norm constant."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
@@ -184,23 +158,18 @@ _REPLACEMENTS: dict[Any, Any] = {
 }
 
 
-def _blocks(module: Any, layers: Any) -> list[Block]:
+def _trained_blocks(module: Any, layers: Any) -> list[Block]:
     quantum = {id(parameter) for layer in layers for parameter in layer.parameters()}
     blocks: dict[int, Block] = {}
     start = 0
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if torch.nn.parameter.is_lazy(parameter):
             raise ValueError(f"The parameter {name} has no shape yet. Call the module on a batch first.")
-        if (known := blocks.get(id(parameter))) is not None:
-            known.names += (name,)
+        if (key := id(parameter)) in blocks:
+            blocks[key].names += (name,)
         elif parameter.requires_grad:
-            blocks[id(parameter)] = Block(
-                start,
-                tuple(parameter.shape),
-                names=(name,),
-                original=parameter,
-                is_quantum=id(parameter) in quantum,
-            )
+            shape = tuple(parameter.shape)
+            blocks[key] = Block(start, shape, names=(name,), original=parameter, is_quantum=key in quantum)
             start += parameter.numel()
     if not start:
         raise ValueError(

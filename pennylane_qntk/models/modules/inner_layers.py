@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pennylane as qp
@@ -13,104 +13,72 @@ import torch
 from pennylane_qntk.circuits.source import alone_in_pennylane
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.models.circuit import CircuitModel
-from pennylane_qntk.models.layers.circuit import LayerCircuit, SampleForm
-from pennylane_qntk.models.layers.forward import current_weight, quantum_forward, runs_on_engines
+from pennylane_qntk.models.layers.circuit import LayerCircuit, SampleForm, kept_circuit
+from pennylane_qntk.models.layers.forward import current_weights, quantum_forward, runs_on_engines
 from pennylane_qntk.models.modules.derivatives import generic
 from pennylane_qntk.models.modules.functional import Overrides
-from pennylane_qntk.models.modules.layer_gates import LayerInputs
+from pennylane_qntk.models.modules.layer_gates import LayerCall
 from pennylane_qntk.models.modules.precision import as_written
 from pennylane_qntk.support import compat
 
 
-class LayerUse(NamedTuple):
-    """One call of a quantum layer, read but not run. `varies` says whether a gradient passes through it."""
-
-    model: CircuitModel
-    varies: bool
-
-
-class _Layout(NamedTuple):
-    """How a layer takes one sample, and what it returns for it."""
-
-    form: SampleForm
-    shape: tuple[int, ...]
-    is_complex: bool
-
-
 class InnerLayers:
-    """Gives the attributes that redirect the quantum layers of one module, by layer name."""
+    """Makes the `Overrides` that redirect the quantum `layers` of one module.
 
-    def __init__(self, options: Options, kept: dict[str, LayerCircuit]) -> None:
-        """`options` that were given override a layer's own. `kept` holds traces from call to call."""
-        self._changes = options.given
+    Attributes:
+        models: One model for each reading of a layer so far.
+    """
+
+    def __init__(self, layers: Mapping[str, Any], options: Options, kept: dict[str, LayerCircuit]) -> None:
+        """`options` that were given override those of a layer. `kept` holds traces from call to call."""
+        self._layers, self._kept, self._changes = layers, kept, options.given
         self._changes.pop("progress", None)
         if options.seed is not None:  # one stream, or every chunk and layer would get the same shots
             self._changes["seed"] = np.random.default_rng(options.seed)
-        self._kept = kept
         self._tuple_lengths: dict[str, int] = {}
-        self._layouts: dict[tuple[str, tuple[int, ...]], _Layout] = {}
-        self._models: dict[Any, CircuitModel] = {}
+        self._last_read: dict[tuple[str, tuple[int, ...]], tuple[CircuitModel, SampleForm]] = {}
+        self.models: dict[Any, CircuitModel] = {}
 
-    @property
-    def are_exact(self) -> bool:
-        """Whether every layer that has been read is free of shot noise."""
-        return all(model.is_exact for model in self._models.values())
-
-    @property
-    def are_free_to_run(self) -> bool:
-        """Whether every layer that has been read is exact, and runs on no device."""
-        return all(model.is_free for model in self._models.values())
-
-    def on_engines(self, layers: Mapping[str, Any]) -> Overrides:
-        overrides = self._overrides(
-            layers, lambda _, layer, x: quantum_forward(layer, x, self._options_of(layer))
-        )
-        for name, layer in layers.items():  # the layer's own circuit keeps its traces and its stream of shots
-            overrides[name]["_layer_circuit"] = self._circuit(name, layer)
+    def on_engines(self) -> Overrides:
+        """Run each circuit on the engines, without touching the layer's traces and its stream of shots."""
+        overrides = self._overrides(lambda _, layer, inputs: quantum_forward(layer, inputs))
+        for name in self._layers:
+            circuit = self._circuit(name)
+            overrides[name] |= {"_layer_circuit": circuit, "engine_options": circuit.options}
         return overrides
 
     def stand_ins(
-        self,
-        layers: Mapping[str, Any],
-        uses: list[LayerUse] | None = None,
-        calls: list[LayerInputs] | None = None,
-        casts: bool = False,
+        self, calls: list[LayerCall] | None = None, read: bool = False, casts: bool = False
     ) -> Overrides:
         """Replace each circuit by a cheap, exact function of the same shape and dtype.
 
-        With `uses`, every call is read with all its samples and listed there. `calls` lists the inputs.
-        With `casts`, a stock layer returns integers for integer inputs, as it does in its own forward pass.
+        Every call is listed in `calls`. With `read`, its model is read anew, on all its samples. With
+        `casts`, a stock layer returns integers for integer inputs, as it does in its own forward pass.
         """
 
         def stand_in(name: str, layer: Any, inputs: Any) -> Any:
-            weights = {key: current_weight(layer, key) for key in layer.qnode_weights}
-            key = name, tuple(inputs.shape[-1:])
-            if key not in self._layouts or uses is not None:
-                use, self._layouts[key] = self._read(name, layer, inputs, weights)
-                if uses is not None:
-                    uses.append(use)
-            layout = self._layouts[key]
+            weights, key = current_weights(layer, layer.qnode_weights), (name, tuple(inputs.shape[-1:]))
+            if read or key not in self._last_read:
+                self._last_read[key] = self._read(name, layer, inputs, weights)
+            model, form = self._last_read[key]
             if calls is not None:
-                calls.append(LayerInputs(name, layer, inputs.detach().clone(), weights, layout.form.shape))
-            return _like_a_circuit(inputs, weights, layout)
+                varies = any(tensor.requires_grad for tensor in (inputs, *weights.values()))
+                calls.append(LayerCall(name, layer, inputs.detach().clone(), weights, model, varies))
+            shape = form.result_shape(model.signature.shape)
+            return _like_a_circuit(inputs, weights, shape, model.signature.is_complex)
 
-        return self._overrides(layers, stand_in, casts)
+        return self._overrides(stand_in, casts)
 
-    def _overrides(
-        self, layers: Mapping[str, Any], run: Callable[[str, Any, Any], Any], casts: bool = False
-    ) -> Overrides:
+    def _overrides(self, run: Callable[[str, Any, Any], Any], casts: bool = False) -> Overrides:
         overrides: Overrides = {}
-        for name, layer in layers.items():
+        evaluate = compat.EVALUATE_QNODE
+        for name, layer in self._layers.items():
             replaced = as_written()(functools.partial(run, name, layer))
             # Below forward, so that a subclass's own steps and the stock layout of axes stay.
             if runs_on_engines(layer):
                 overrides[name] = {"_run_circuit": replaced}
-            elif getattr(type(layer), compat.EVALUATE_QNODE) is getattr(
-                qp.qnn.TorchLayer, compat.EVALUATE_QNODE
-            ):
-                overrides[name] = {
-                    compat.EVALUATE_QNODE: functools.partial(self._as_stock, name, replaced, casts)
-                }
+            elif getattr(type(layer), evaluate) is getattr(qp.qnn.TorchLayer, evaluate):
+                overrides[name] = {evaluate: functools.partial(self._as_stock, name, replaced, casts)}
             else:
                 raise TypeError(
                     f"{type(layer).__name__} overrides TorchLayer._evaluate_qnode, which the engines "
@@ -119,6 +87,7 @@ class InnerLayers:
         return overrides
 
     def _as_stock(self, name: str, run: Callable[[Any], Any], casts: bool, inputs: Any) -> Any:
+        """Return ``run(inputs)`` in the dtype and the layout that `qp.qnn.TorchLayer` gives it."""
         outputs = run(inputs)
         outputs = outputs if inputs.is_complex() else outputs.real
         outputs = outputs.to(inputs.dtype) if casts else outputs
@@ -127,40 +96,31 @@ class InnerLayers:
             return outputs.chunk(self._tuple_lengths[name], dim=-1)
         return outputs
 
-    def _options_of(self, layer: Any) -> Options:
-        of_layer = vars(layer).get("engine_options") or Options(progress=False)
-        return dataclasses.replace(of_layer, **self._changes)
+    def _circuit(self, name: str) -> LayerCircuit:
+        layer = self._layers[name]
+        options = vars(layer).get("engine_options") or Options(progress=False)
+        return kept_circuit(self._kept, name, layer, dataclasses.replace(options, **self._changes))
 
-    def _circuit(self, name: str, layer: Any) -> LayerCircuit:
-        circuit, options = self._kept.get(name), self._options_of(layer)
-        if circuit is None or circuit.qnode is not layer.qnode or circuit.options != options:
-            circuit = LayerCircuit(layer.qnode, layer.input_arg, options)
-        self._kept[name] = circuit
-        return circuit
-
-    def _read(self, name: str, layer: Any, inputs: Any, weights: dict[str, Any]) -> tuple[LayerUse, _Layout]:
-        model, form = self._circuit(name, layer).read_tensors(inputs, weights)
-        self._models[model.readings] = model
+    def _read(self, name: str, layer: Any, inputs: Any, weights: Any) -> tuple[CircuitModel, SampleForm]:
+        model, form = self._circuit(name).read_tensors(inputs, weights)
+        self.models[model.readings] = model
         if not runs_on_engines(layer):
             with alone_in_pennylane(), qp.queuing.AnnotatedQueue():
                 sample = torch.tensor(model.data.sample(model.data.rows[0]))
                 returned = layer.qnode.func(**{layer.input_arg: sample}, **weights)
             self._tuple_lengths[name] = len(returned) if isinstance(returned, tuple) else 0
-        varies = any(tensor.requires_grad for tensor in (inputs, *weights.values()))
-        return LayerUse(model, varies), _Layout(
-            form, form.result_shape(model.signature.shape), model.signature.is_complex
-        )
+        return model, form
 
 
-def _like_a_circuit(inputs: Any, weights: dict[str, Any], layout: _Layout) -> Any:
+def _like_a_circuit(inputs: Any, weights: dict[str, Any], shape: tuple[int, ...], is_complex: bool) -> Any:
     """Return values that depend on every input and weight, and pass for probabilities or a state."""
     features = torch.atleast_1d(inputs.real + inputs.imag if inputs.is_complex() else inputs).double()
     pattern = generic(features.shape[-1:], inputs.device)
     # The asinh keeps the rounding of large features from growing.
     phase = (features.asinh() * pattern).sum(-1, keepdim=True) / pattern.norm()
     phase = phase + sum(weight.double().sum() for weight in weights.values())
-    values = (2 + (phase + torch.arange(math.prod(layout.shape), device=inputs.device)).sin()) / 4
+    values = (2 + (phase + torch.arange(math.prod(shape), device=inputs.device)).sin()) / 4
     values = values / values.sum(-1, keepdim=True) if values.shape[-1] > 1 else values
     floating = [t.dtype for t in (inputs, *weights.values()) if t.is_floating_point() or t.is_complex()]
     values = values.to(floating[0].to_real() if floating else torch.get_default_dtype())
-    return (values.sqrt() + 0j if layout.is_complex else values).reshape((*inputs.shape[:-1], *layout.shape))
+    return (values.sqrt() + 0j if is_complex else values).reshape((*inputs.shape[:-1], *shape))

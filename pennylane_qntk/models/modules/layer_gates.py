@@ -1,4 +1,4 @@
-"""Compares the gates that a quantum layer makes for two forms of the same inputs, without running them."""
+"""One call of a quantum layer in a module, and checks of the gates that it makes. No circuit is run."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,10 @@ import pennylane as qp
 import torch
 
 from pennylane_qntk.circuits.autodiff import double_precision
-from pennylane_qntk.circuits.source import alone_in_pennylane
+from pennylane_qntk.circuits.source import alone_in_pennylane, qnode_source
+from pennylane_qntk.models.circuit import CircuitModel
+from pennylane_qntk.models.layers.batch_meaning import BatchMeaning
 from pennylane_qntk.models.layers.forward import runs_on_engines
-from pennylane_qntk.models.modules.derivatives import Tolerances
-from pennylane_qntk.models.modules.precision import wider
 from pennylane_qntk.support.fallbacks import fall_back, user_line
 
 
@@ -27,14 +27,15 @@ class Gates(NamedTuple):
         )
 
 
-class LayerInputs(NamedTuple):
-    """One call of a quantum layer in a module. Its circuit takes a sample in the shape `sample_shape`."""
+class LayerCall(NamedTuple):
+    """A call of a layer, whose circuit was read as `model`. It `varies` if a gradient passes through."""
 
     name: str
     layer: Any
     inputs: Any
     weights: dict[str, Any]
-    sample_shape: tuple[int, ...]
+    model: CircuitModel
+    varies: bool
 
     @property
     def is_stock(self) -> bool:
@@ -49,59 +50,43 @@ class LayerInputs(NamedTuple):
     def label(self) -> str:
         return type(self.layer).__name__ + (f" {self.name!r}" if self.name else "")
 
-    def makes_same_gates(self, widened: "LayerInputs", tolerance: float) -> bool:
-        """Whether the circuit decides alike for this call and for the same one in double precision."""
+    def makes_same_gates(self, widened: "LayerCall", tolerance: float) -> bool:
+        """Whether this call makes the gates that the same call makes in double precision."""
         if self.name != widened.name or self.inputs.shape != widened.inputs.shape:
             return False
-        pairs = zip(self._tensors(), widened._tensors(), strict=True)
-        if all(own.dtype == wide.dtype and torch.equal(own, wide) for own, wide in pairs):
+        pairs = zip(*([call.inputs, *call.weights.values()] for call in (self, widened)), strict=True)
+        if all(narrow.dtype == wide.dtype and torch.equal(narrow, wide) for narrow, wide in pairs):
             return True
         try:
-            own_gates = self._vectorised_gates()
+            gates = self._vectorised_gates()
             with double_precision("torch"):
-                return own_gates.match(widened._vectorised_gates(), tolerance)
+                return gates.match(widened._vectorised_gates(), tolerance)
         except Exception as error:
             reason = "torch.vmap cannot run the circuit's function"
             fall_back("a layer's gates are compared one sample at a time", reason, user_line(error))
-        for own_sample, wide_sample in zip(self._samples(), widened._samples(), strict=True):
-            own = self._gates_if_any(own_sample)
+        for sample, wide_sample in zip(self._samples(), widened._samples(), strict=True):
+            narrow = self._gates_if_any(sample)
             with double_precision("torch"):
                 wide = widened._gates_if_any(wide_sample)
-            if own is not None and (wide is None or not own.match(wide, tolerance)):
+            if narrow is not None and (wide is None or not narrow.match(wide, tolerance)):
                 return False
         return True
 
     def refuse_indexing_of_the_batch(self) -> None:
         """Refuse a stock layer that is written for one sample, if its own forward pass runs on this batch."""
-        shape = self.inputs.shape
+        shape, name = self.inputs.shape, self.layer.input_arg
         if not self.is_stock or len(shape) != 2 or shape[0] != shape[1] or shape[0] == 1:
             return
-        samples, whole = shape[0], self._gates_if_any(self.inputs)
-        if whole is None:
-            return
-        tolerance, is_batched, is_same = Tolerances.of(torch.float32).outputs, False, True
-        for index, alone in enumerate(map(self._gates_if_any, self._samples())):
-            if alone is None or len(alone.parameters) != len(whole.parameters):
-                return
-            for own, shared in zip(alone.parameters, whole.parameters, strict=True):
-                if shared.numel() == samples * own.numel():
-                    is_batched, shared = True, shared.reshape(samples, -1)[index]
-                if shared.numel() != own.numel():
-                    return
-                is_same = is_same and _are_close(own.ravel(), shared.ravel(), tolerance)
-        if is_batched and not is_same:
-            name = self.layer.input_arg
-            raise ValueError(
-                f"{self.label} gives other numbers for this batch than for each sample alone. It has "
-                f"{samples} samples of {samples} features, so {name}[0] picks a sample and not a feature. "
-                f"Write {name}[..., 0], or use pq.nn.QuantumLayer."
-            )
-
-    def _tensors(self) -> list[Any]:
-        return [self.inputs, *self.weights.values()]
+        with alone_in_pennylane():
+            if BatchMeaning(self.model).differs(self.model.data.rows):
+                raise ValueError(
+                    f"{self.label} gives other numbers for this batch than for each sample alone. It has "
+                    f"{shape[0]} samples of {shape[1]} features, so {name}[0] picks a sample and not a "
+                    f"feature. Write {name}[..., 0], or use pq.nn.QuantumLayer."
+                )
 
     def _samples(self) -> Any:
-        return self.inputs.reshape(-1, *self.sample_shape)
+        return self.inputs.reshape(-1, *self.model.data.shape)
 
     def _vectorised_gates(self) -> Gates:
         outline: list[Any] = []
@@ -114,7 +99,7 @@ class LayerInputs(NamedTuple):
         return Gates(outline, torch.vmap(parameters)(self._samples()))
 
     def _gates_if_any(self, inputs: Any) -> Gates | None:
-        """Return None if the circuit rejects `inputs`, so that it has no forward pass of its own to match."""
+        """Return the gates, or None if the circuit rejects `inputs` and so has no result to match."""
         try:
             return self._gates(inputs)
         except Exception:
@@ -124,9 +109,9 @@ class LayerInputs(NamedTuple):
         weights = {name: weight.detach().clone() for name, weight in self.weights.items()}
         if self.is_stock and not self.truncates:
             weights = {name: weight.to(inputs) for name, weight in weights.items()}
-        with alone_in_pennylane(), qp.queuing.AnnotatedQueue() as queue:
-            self.layer.qnode.func(**{self.layer.input_arg: inputs.clone()}, **weights)
-        tape = qp.tape.QuantumScript.from_queue(queue)
+        arguments = {self.layer.input_arg: inputs.clone(), **weights}
+        with alone_in_pennylane():
+            tape = qnode_source(self.layer.qnode).build(**arguments)[0]
         operators = [*tape.operations, *(m.obs for m in tape.measurements if m.obs is not None)]
         return Gates(
             [(op.name, op.wires.tolist(), len(op.data)) for op in operators],
@@ -139,7 +124,7 @@ def _as_tensor(value: Any) -> Any:
         return torch.stack([_as_tensor(item) for item in value])
     if not torch.is_tensor(value):
         value = torch.tensor(qp.math.asarray(value.data if hasattr(value, "tocsr") else value))
-    return value.to(torch.promote_types(wider(value.dtype), torch.float64))
+    return value.to(torch.promote_types(value.dtype, torch.float64))
 
 
 def _are_close(one: Any, other: Any, tolerance: float) -> bool:

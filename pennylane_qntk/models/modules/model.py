@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,28 +13,21 @@ import torch
 
 from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.run import Run, current_run
+from pennylane_qntk.engines.run import Run
 from pennylane_qntk.inputs.binding import AUTO
 from pennylane_qntk.inputs.data import Data, read_data
 from pennylane_qntk.inputs.weights import Block, WeightTree
 from pennylane_qntk.models.initialisation import LARGEST_SEED
 from pennylane_qntk.models.model import Model, NotFiniteError, Quantity, Workload
-from pennylane_qntk.models.modules.derivatives import (
-    VMAP_FAILURES,
-    Looped,
-    Vectorised,
-    check_slopes,
-    generic,
-    looped_because,
-)
+from pennylane_qntk.models.modules.derivatives import Looped, Vectorised, check_slopes, generic
 from pennylane_qntk.models.modules.functional import Functional
-from pennylane_qntk.models.modules.inner_layers import InnerLayers, LayerUse
+from pennylane_qntk.models.modules.inner_layers import InnerLayers
+from pennylane_qntk.models.modules.layer_gates import LayerCall
 from pennylane_qntk.models.modules.probe import (
     MIXES,
-    Probe,
+    ModuleSetup,
     Prober,
-    as_batch,
-    distinct_rows,
+    few_samples,
     real_rows,
     same_outputs,
 )
@@ -61,19 +56,15 @@ class ModuleBuilder:
                     f"{name}={getattr(options, name)!r} is for QNodes. A module takes the data first, and "
                     "trains the parameters that have requires_grad=True."
                 )
-        self.function, self._module, self._options, self._evaluation = (
-            module.forward,
-            module,
-            options,
-            evaluation,
-        )
+        self.function = module.forward
+        self._module, self._options, self._evaluation = module, options, evaluation
         self._circuits: dict[str, Any] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "ModuleModel":
         if not args:
             raise TypeError("Pass the batch of data as the first argument, by position.")
-        function = Functional(self._module, args[1:], kwargs, evaluation=self._evaluation)
-        inner = InnerLayers(self._options, self._circuits)
+        function = Functional(self._module, args[1:], kwargs, self._evaluation)
+        inner = InnerLayers(function.layers, self._options, self._circuits)
         return ModuleModel(function, inner, read_data(args[0], "X"), self._options, (args, kwargs))
 
 
@@ -84,7 +75,7 @@ class ModuleModel(Model):
         self, function: Functional, inner: InnerLayers, data: Data, options: Options, arguments: Any
     ) -> None:
         super().__init__(data, function.weights, function.blocks, options, arguments, Run())
-        self.function, self._inner, self._overrides = function, inner, inner.on_engines(function.layers)
+        self.function, self._inner, self._overrides = function, inner, inner.on_engines()
         self.probe = Prober(function, inner, self.max_memory)
         self.fallbacks: list[Fallback] = self.probe.fallbacks
         # By the form of the module: the reason, if any, to loop for second derivatives only.
@@ -100,36 +91,37 @@ class ModuleModel(Model):
 
     @property
     def is_exact(self) -> bool:
-        return bool(self.signature) and self._inner.are_exact  # finding the signature reads the layers
+        # Finding the signature reads the layers.
+        return bool(self.signature) and all(model.is_exact for model in self._inner.models.values())
 
     @property
     def is_free(self) -> bool:
-        return self.is_exact and self._inner.are_free_to_run
+        return self.is_exact and all(model.is_free for model in self._inner.models.values())
 
     def read_batch(self, value: Any, name: str) -> Data:
         self.probe(data := super().read_batch(value, name))  # before anything takes a part of it
         return data
 
-    def layer_uses(self, data: Data) -> list[LayerUse]:
+    def layer_calls(self, data: Data) -> list[LayerCall]:
         """Return each call of a quantum layer for this batch. Later layers see stand-in values."""
-        uses: list[LayerUse] = []
-        known = self.probe(data)
-        with known.function.borrowed(self._inner.stand_ins(self.function.layers, uses)):
-            known.function(self._tensor(self.function.weights).requires_grad_(), known.batch(data))
-        return uses
+        calls: list[LayerCall] = []
+        setup = self.probe(data)
+        with setup.function.borrowed(self._inner.stand_ins(calls, read=True)):
+            setup.function(self._tensor(self.function.weights).requires_grad_(), setup.batch(data))
+        return calls
 
     def workloads(self, data: Data, quantity: Quantity) -> list[Workload]:
-        """A layer runs forward once. A Jacobian adds a backward pass for each output that it needs."""
+        """List a forward pass for each call of a layer, and the backward passes that `quantity` needs."""
         workloads = []
-        for layer, varies in self.layer_uses(data):
-            workloads += layer.workloads(layer.data, "outputs")
-            if varies and quantity != "outputs":
-                passes = min(self.signature.width, layer.signature.width) if quantity == "jacobian" else 1
-                workloads += [
-                    each._replace(repeats=passes) for each in layer.workloads(layer.data, "gradients")
-                ]
-            if varies and quantity == "hessian_along":
-                workloads += layer.workloads(layer.data, quantity)
+        for call in self.layer_calls(data):
+            of_layer = functools.partial(call.model.workloads, call.model.data)
+            workloads += of_layer("outputs")
+            if call.varies and quantity != "outputs":
+                # A Jacobian takes one for each output of the module or of the layer, whichever are fewer.
+                width = min(self.signature.width, call.model.signature.width) if quantity == "jacobian" else 1
+                workloads += [each._replace(repeats=width) for each in of_layer("gradients")]
+            if call.varies and quantity == "hessian_along":
+                workloads += of_layer(quantity)
         return workloads
 
     def outside_tensors(self, data: Data) -> list[Any]:
@@ -142,20 +134,20 @@ class ModuleModel(Model):
         return int(torch.randint(LARGEST_SEED, ()))
 
     def working_bytes(self, data: Data) -> int:
-        known = self.probe(data)
-        sweep, rows = self._sweep_bytes(known), data.samples * known.signature.width
+        setup = self.probe(data)
+        sweep, rows = self._sweep_bytes(setup), data.samples * setup.signature.width
         return max(sweep, min(rows * sweep, self.max_memory, _CHUNK_BYTES))
 
     def outputs(self, data: Data, weights: Array) -> Array:
-        known = self.probe(data)
+        setup = self.probe(data)
         if weights.ndim == 1:
-            return _finite(self._batched_outputs(known, data, weights), data).ravel()
-        outputs = np.empty((data.samples, known.signature.width))
-        with self._evaluating(known), torch.no_grad():
-            for part in chunks(data.samples, known.forward_bytes + weights[0].nbytes, self.max_memory):
-                arguments = self._tensor(weights[part]), known.batch(data, part)
-                outputs[part] = self._attempt(known, "outputs", arguments, data.samples).numpy(force=True)
-        self._require_batched_outputs(known, data, weights, _finite(outputs, data))
+            return _finite(self._batched_outputs(setup, data, weights), data).ravel()
+        outputs = np.empty((data.samples, setup.signature.width))
+        with self._evaluating(setup), torch.no_grad():
+            for part in chunks(data.samples, setup.forward_bytes + weights[0].nbytes, self.max_memory):
+                arguments = self._tensor(weights[part]), setup.batch(data, part)
+                outputs[part] = self._evaluate(setup, "outputs", arguments, data.samples).numpy(force=True)
+        self._refuse_mixing(setup, data, weights, _finite(outputs, data))
         return outputs.ravel()
 
     def jacobian(self, data: Data, weights: Array) -> tuple[Array, Array]:
@@ -166,7 +158,7 @@ class ModuleModel(Model):
         return self._differentiate(data, weights, None, cotangents)[1][0, :, 0]
 
     def tangents(self, data: Data, weights: Array, directions: Array) -> Array:
-        """Use a few rows of the Jacobian at a time, since not every module has a forward mode."""
+        """Return ``J v`` from a few rows of ``J`` at a time, since not every module has a forward mode."""
         products, width = [], self.signature.width
         for part in chunks(data.samples, width * self.weights.nbytes, self.max_memory, _CHUNK_BYTES):
             jacobian = self.jacobian(data.take(part), weights if weights.ndim == 1 else weights[part])[1]
@@ -183,120 +175,97 @@ class ModuleModel(Model):
         return slopes.reshape(len(slopes), slopes.shape[1] * slopes.shape[2], slopes.shape[3])
 
     @contextlib.contextmanager
-    def _evaluating(self, known: Probe) -> Iterator[None]:
-        with self.run.unless_one_is_open(), known.function.borrowed(self._overrides):
+    def _evaluating(self, setup: ModuleSetup) -> Iterator[None]:
+        with self.run.unless_one_is_open(), setup.function.borrowed(self._overrides):
             yield
 
-    def _sweep_bytes(self, known: Probe) -> int:
+    def _sweep_bytes(self, setup: ModuleSetup) -> int:
         """Estimate the working space of one backward pass for one sample."""
-        return 3 * (self.function.weights.nbytes + known.tape_bytes)
+        return 3 * (self.function.weights.nbytes + setup.tape_bytes)
 
     def _differentiate(
         self, data: Data, weights: Array, directions: Array | None, cotangents: Array | None
     ) -> tuple[Array, Array]:
-        known, samples = self.probe(data), len(data.rows)
-        width, count = known.signature.width, 1 if directions is None else len(directions)
-        shape = (count, samples, width if cotangents is None else 1, len(self.weights))
-        size = 8 * count * samples * shape[2] * len(self.weights)
-        what = f"A result for {samples} samples, {width} outputs and {len(self.weights)} weights"
-        self.require_room(size / 8, what)
+        """Return the outputs ``(N, width)``, and the gradients or their slopes, ``(D, N, C, P)``."""
+        setup, samples, columns = self.probe(data), data.samples, len(self.weights)
+        width, count = setup.signature.width, 1 if directions is None else len(directions)
+        shape = (count, samples, width if cotangents is None else 1, columns)
+        what = f"A result for {samples} samples, {width} outputs and {columns} weights"
+        self.require_room(math.prod(shape), what)
         cotangents = np.eye(width)[None] if cotangents is None else cotangents.reshape(samples, 1, width)
-        cotangents = np.broadcast_to(cotangents, (*shape[1:3], width))
+        cotangents, loop = np.broadcast_to(cotangents, (*shape[1:3], width)), None
         if directions is not None:
             directions = directions[:, None] if directions.ndim == 2 else directions
-            directions = np.broadcast_to(directions, (count, samples, len(self.weights)))
+            directions = np.broadcast_to(directions, (count, samples, columns))
+            loop = self._check_slopes(setup, data, np.atleast_2d(weights)[0])
         outputs, results = np.zeros((samples, width)), np.empty(shape)
-        sweeps = min(self.max_memory - size, _CHUNK_BYTES) // self._sweep_bytes(known)
-        slopes_loop = (
-            None if directions is None else self._check_slopes(known, data, np.atleast_2d(weights)[0])
-        )
-        with (
-            self._evaluating(known),
-            Progress(results.size // len(self.weights), self.progress, "row") as bar,
-        ):
-            for d, n, c in _boxes(shape[:3], sweeps):
-                arguments = (
-                    self._tensor(weights if weights.ndim == 1 else weights[n]),
-                    known.batch(data, n),
-                    self._tensor(cotangents[n, c]),
-                )
+        sweeps = min(self.max_memory - results.nbytes, _CHUNK_BYTES) // self._sweep_bytes(setup)
+        with self._evaluating(setup), Progress(results.size // columns, self.progress, "row") as bar:
+            for n, d, c in _boxes(shape[:3], sweeps):
+                point = self._tensor(weights if weights.ndim == 1 else weights[n])
+                arguments = [point, setup.batch(data, n), self._tensor(cotangents[n, c])]
                 if directions is None:
-                    values, chunk = self._attempt(known, "gradients", arguments, samples)
+                    values, chunk = self._evaluate(setup, "gradients", arguments, samples)
                     outputs[n] = values.numpy(force=True)
                 else:
-                    chunk = self._attempt(
-                        known, "slopes", (*arguments, self._tensor(directions[d, n])), samples, slopes_loop
-                    )
+                    arguments.append(self._tensor(directions[d, n]))
+                    chunk = self._evaluate(setup, "slopes", arguments, samples, loop)
                 results[d, n, c] = chunk.numpy(force=True)
-                bar.advance(chunk.numel() // len(self.weights))
+                bar.advance(chunk.numel() // columns)
         _finite(results.swapaxes(0, 1), data)
         _finite(outputs, data)
         if directions is None:
-            self._require_batched_outputs(known, data, weights, outputs)
+            self._refuse_mixing(setup, data, weights, outputs)
         return outputs, results
 
-    def _attempt(
-        self, known: Probe, task: str, arguments: Sequence[Any], samples: int, loop: Fallback | None = None
+    def _evaluate(
+        self, setup: ModuleSetup, task: str, arguments: Any, samples: int, loop: Fallback | None = None
     ) -> Any:
         """Run `task` under ``vmap``, or in a loop if there is a reason to. The call has `samples` in all."""
-        loop, failure = loop or self.probe.loop, None
-        if loop is None:
-            try:
-                return getattr(Vectorised(known.one_sample), task)(*arguments)
-            except VMAP_FAILURES as error:  # a fault that is not vmap's comes up again below
-                if current_run().job_is_open:  # it came from a job, which the loop would pay for again
-                    raise
-                failure = error
-        result = getattr(Looped(known.one_sample), task)(*arguments)
-        if failure is not None:
-            self.probe.loop_from_now(loop := looped_because(failure))
-        if loop is not None and samples >= _MANY_SAMPLES:
+        vectorised = functools.partial(getattr(Vectorised(setup.one_sample), task), *arguments)
+        looped = functools.partial(getattr(Looped(setup.one_sample), task), *arguments)
+        result = looped() if loop else self.probe.vmap_or_loop(vectorised, looped)
+        if (loop := loop or self.probe.loop) and samples >= _MANY_SAMPLES:
             loop.warn("It is much faster if that step works under torch.vmap, as torch.where does for an if.")
         return result
 
-    def _check_slopes(self, known: Probe, data: Data, weights: Array) -> Fallback | None:
+    def _check_slopes(self, setup: ModuleSetup, data: Data, weights: Array) -> Fallback | None:
         """Refuse wrong second derivatives, and return the reason to find them in a loop, if there is one."""
-        key = known.function.is_widened, known.dtype
+        key = setup.function.is_widened, setup.dtype
         if key not in self._checked_slopes:
-            with known.function.borrowed(self._inner.stand_ins(self.function.layers)):
-                loop = check_slopes(
-                    known.one_sample,
-                    self._tensor(weights),
-                    as_batch(data, distinct_rows(data), known.dtype, self.function.device),
-                    known.signature.width,
-                    known.tolerances,
-                    try_vmap=self.probe.loop is None,
-                )
+            with setup.function.borrowed(self._inner.stand_ins()):
+                arguments = setup.one_sample, self._tensor(weights), setup.batch(few_samples(data))
+                loop = check_slopes(*arguments, setup.signature.width, setup.tolerances, not self.probe.loop)
             self._checked_slopes[key] = loop
             self.fallbacks += [] if loop is None else [loop]
         return self._checked_slopes[key]
 
-    def _batched_outputs(self, known: Probe, data: Data, weights: Array) -> Array:
+    def _batched_outputs(self, setup: ModuleSetup, data: Data, weights: Array) -> Array:
         """Return the outputs ``(N, width)`` of a forward pass on the whole batch, as far as that fits."""
-        outputs = np.empty((len(data.rows), known.signature.width))
-        with self._evaluating(known), torch.no_grad():
-            for group in self.probe.groups(known, data):
-                batch = known.batch(data, group)
-                rows = real_rows(known.function(self._tensor(weights), batch))
+        outputs = np.empty((len(data.rows), setup.signature.width))
+        with self._evaluating(setup), torch.no_grad():
+            for group in self.probe.groups(setup, data):
+                batch = setup.batch(data, group)
+                rows = real_rows(setup.function(self._tensor(weights), batch))
                 outputs[group] = rows.reshape(len(batch), -1).numpy(force=True)
         return outputs
 
-    def _require_batched_outputs(self, known: Probe, data: Data, weights: Array, by_sample: Array) -> None:
+    def _refuse_mixing(self, setup: ModuleSetup, data: Data, weights: Array, by_sample: Array) -> None:
         """Refuse mixing that the probe cannot see: at other weights, or at the layers' real outputs."""
         if weights.ndim > 1:  # the samples that share the first weights can run together
             shared = (weights == weights[0]).all(axis=1)
             data, weights, by_sample = data.take(shared), weights[0], by_sample[shared]
         is_probed = not self.function.layers and np.array_equal(weights, self.function.weights)
         is_bare_layer = "" in self.function.layers and is_library(type(self.function.module).__module__)
-        if is_probed or is_bare_layer or len(data.rows) == 1 or not self._inner.are_free_to_run:
+        if is_probed or is_bare_layer or len(data.rows) == 1 or not self.is_free:
             return
-        alone, together = map(torch.from_numpy, (by_sample, self._batched_outputs(known, data, weights)))
-        if same_outputs(alone, together, known.tolerances.gradients):
+        alone, together = map(torch.from_numpy, (by_sample, self._batched_outputs(setup, data, weights)))
+        if same_outputs(alone, together, setup.tolerances.gradients):
             return
         # Huge weights, as in a run that diverges, amplify rounding just as they amplify a nudge.
-        nudged = weights * (1 + known.tolerances.nudge * generic(weights.shape, "cpu").numpy())
-        rounding = (together - torch.from_numpy(self._batched_outputs(known, data, nudged))).abs().max()
-        if not same_outputs(alone, together, known.tolerances.gradients, rounding):
+        nudged = weights * (1 + setup.tolerances.nudge * generic(weights.shape, "cpu").numpy())
+        rounding = (together - torch.from_numpy(self._batched_outputs(setup, data, nudged))).abs().max()
+        if not same_outputs(alone, together, setup.tolerances.gradients, rounding):
             raise ValueError(MIXES)
 
     def _tensor(self, array: Array) -> Any:
@@ -304,17 +273,17 @@ class ModuleModel(Model):
 
 
 def _boxes(shape: Sequence[int], sweeps: int) -> Iterator[tuple[slice, slice, slice]]:
-    """Cut directions, samples and outputs into boxes. Samples go first, as they share no forward pass."""
+    """Yield slices of samples, directions and outputs, which together take at most `sweeps` passes."""
     directions, samples, outputs = shape
+    # Samples are cut first, as they share no forward pass.
     output_step = max(1, min(outputs, sweeps))
     direction_step = max(1, min(directions, sweeps // output_step))
-    for n in slices(samples, max(1, sweeps // (output_step * direction_step))):
-        for d in slices(directions, direction_step):
-            for c in slices(outputs, output_step):
-                yield d, n, c
+    sample_parts = slices(samples, sweeps // (output_step * direction_step))
+    return itertools.product(sample_parts, slices(directions, direction_step), slices(outputs, output_step))
 
 
 def _finite(by_sample: Array, data: Data) -> Array:
+    """Return `by_sample`, or raise and name the first sample at which it is not finite."""
     is_finite = np.isfinite(by_sample).all(axis=tuple(range(1, by_sample.ndim)))
     if not is_finite.all():
         raise NotFiniteError(

@@ -1,7 +1,7 @@
 """Runs torch code in double precision, in the calling thread only."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,12 +28,14 @@ def wider(dtype: torch.dtype) -> torch.dtype:
     return _WIDER.get(dtype, dtype)
 
 
-def working_copy(value: Any, widen: bool) -> Any:
-    """Return a copy of a tensor on its `device_for_doubles`, and anything else as it is."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    value = value.to(device_for_doubles(value.device), copy=True)
-    return value.to(wider(value.dtype)) if widen else value
+def working_copies(values: Mapping[Any, Any], widen: bool) -> dict[Any, Any]:
+    """Return `values` with a copy of each tensor on its `device_for_doubles`, made `wider` if asked."""
+    copies = dict(values)
+    for key, value in values.items():
+        if isinstance(value, torch.Tensor):
+            value = value.to(device_for_doubles(value.device), copy=True)
+            copies[key] = value.to(wider(value.dtype)) if widen else value
+    return copies
 
 
 @contextlib.contextmanager

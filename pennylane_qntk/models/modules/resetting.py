@@ -68,7 +68,7 @@ def _replace_tensors(function: Functional) -> dict[int, torch.Tensor]:
 
 
 def _reset(function: Functional) -> None:
-    """Children go first, as they do in a constructor, so that a parent can overrule them."""
+    """Reset every submodule. Children go first, as in a constructor, so a parent can overrule them."""
     for part in reversed(function.parts.values()):
         if isinstance(part, TorchLayer):
             for angles in part.parameters(recurse=False):

@@ -1,11 +1,10 @@
-"""Watches a forward pass for what has no single kernel, random numbers and shots, and for its memory."""
+"""Watches a forward pass: refuses random numbers and unaccounted shots, and measures its memory."""
 
+import contextlib
 import inspect
-import pickle
 import random
 import traceback
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,16 +12,16 @@ import pennylane as qp
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pennylane_qntk.circuits.randomness import Generators
 from pennylane_qntk.support import compat
 
 Result = TypeVar("Result")
 
 # PennyLane enters this with the transformed tapes, and reads their tensors before it sends any.
 _EXECUTION = inspect.unwrap(qp.workflow.run).__code__
-_NUMPY_GLOBAL: Any = np.random
 
 
-class Watch(TorchFunctionMode):
+class ForwardWatch(TorchFunctionMode):
     """Refuses a QNode with shots before it runs, and adds up the bytes of the tensors that are made."""
 
     made_bytes = 0
@@ -39,7 +38,7 @@ class Watch(TorchFunctionMode):
 
 
 def _refuse_sampling(tapes: Any, device: Any) -> None:
-    # A remote backend samples even if no shots were asked for.
+    # A remote backend samples even if no shots were asked for. `traits_of` would miss a subclass of one.
     if any(tape.shots for tape in tapes) or hasattr(device, "service"):
         raise ValueError(
             "The module calls a QNode with shots directly, so its shot noise and its cost cannot be "
@@ -49,19 +48,17 @@ def _refuse_sampling(tapes: Any, device: Any) -> None:
 
 def without_randomness(run: Callable[[], Result], modules: Iterable[Any], device: Any) -> Result:
     """Return ``run()``, and refuse it if it draws from a global generator or one that `modules` hold."""
-    streams = _streams(modules, device)
-    saved = [get() for get, _ in streams]
-
-    def states() -> list[bytes]:
-        return [_fingerprint(get()) for get, _ in streams]
-
-    before, result = states(), run()
-    if (between := states()) == before:
+    held = [value for module in modules for value in vars(module).values()]
+    if device.type == "cuda":
+        held.append(torch.cuda.default_generators[device.index])
+    generators = Generators(held)
+    rewind = rewinding([torch.default_generator, compat.numpy_global_stream, random, *held])
+    before, result = generators.states(), run()
+    if (between := generators.states()) == before:
         return result
-    run()  # code that sets its own seed ends in the same state each time
-    is_random = states() != between
-    for (_, restore), state in zip(streams, saved, strict=True):
-        restore(state)
+    with rewind:
+        run()  # code that sets its own seed ends in the same state each time
+        is_random = generators.states() != between
     if is_random:
         raise ValueError(
             "The module draws random numbers in its forward pass, so it has no single kernel. "
@@ -70,26 +67,14 @@ def without_randomness(run: Callable[[], Result], modules: Iterable[Any], device
     return result
 
 
-def _fingerprint(state: Any) -> bytes:
-    return state.numpy().tobytes() if torch.is_tensor(state) else pickle.dumps(state)
-
-
-def _streams(modules: Iterable[Any], device: Any) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Return the functions that get and set the state of each generator."""
-    streams: list[Any] = [
-        (torch.get_rng_state, torch.set_rng_state),
-        (_NUMPY_GLOBAL.get_state, _NUMPY_GLOBAL.set_state),
-        (random.getstate, random.setstate),
-    ]
-    held = [value for module in modules for value in vars(module).values()]
-    if device.type == "cuda":
-        held.append(torch.cuda.default_generators[device.index])
-    for value in held:
+def rewinding(values: Iterable[Any]) -> contextlib.ExitStack:
+    """Return a context whose exit puts the random generators among `values` back as they are now."""
+    stack = contextlib.ExitStack()
+    for value in values:
         if isinstance(value, torch.Generator | np.random.RandomState):
-            streams.append((value.get_state, value.set_state))
-        elif type(value) is random.Random:
-            streams.append((value.getstate, value.setstate))
+            stack.callback(value.set_state, value.get_state())
+        elif value is random or type(value) is random.Random:
+            stack.callback(value.setstate, value.getstate())
         elif isinstance(value, np.random.Generator):
-            bits = value.bit_generator
-            streams.append((partial(getattr, bits, "state"), partial(setattr, bits, "state")))
-    return streams
+            stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return stack

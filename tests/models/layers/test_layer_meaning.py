@@ -159,3 +159,39 @@ def test_an_empty_batch_gives_an_empty_result_and_a_zero_gradient(batch):
     outputs, _, gradient = both_passes(layer, torch.zeros(*batch, 3))
     assert (outputs.shape, outputs.dtype) == ((*batch, 2), torch.float32)
     assert not gradient.any()
+
+
+def trotter_layers(time_of):
+    """Return a stock layer and ours, with a template that broadcasts but declares no batch size."""
+
+    @qp.qnode(qp.device("default.qubit"))
+    def circuit(inputs, w):
+        qp.RY(w, 0)
+        qp.TrotterProduct(qp.X(0) + qp.Y(0), time_of(inputs))
+        return qp.expval(qp.Z(0))
+
+    return [
+        kind(circuit, {"w": ()}, torch.nn.init.ones_).double() for kind in (qp.qnn.TorchLayer, QuantumLayer)
+    ]
+
+
+def test_mixing_is_refused_in_a_template_that_declares_no_batch():
+    stock, ours = trotter_layers(lambda x: (x / x.max())[..., 0])
+    assert not torch.allclose(stock(X), torch.stack([stock(x) for x in X]))
+    with pytest.raises(ValueError, match="mixes the samples"):
+        ours(X)
+
+
+def test_indexing_of_the_batch_is_refused_in_a_template_that_declares_no_batch():
+    with pytest.raises(ValueError, match="picks a sample"):
+        pq.jacobian(trotter_layers(lambda x: x[0])[0])(X[:3])
+
+
+def test_a_template_that_declares_no_batch_takes_a_batch_that_is_not_mixed():
+    # The samples take different branches, so one trace cannot vouch for them all.
+    def time_of(x):
+        times = [row[0] if row[0] > 0.5 else -row[1] for row in x.reshape(-1, 3)]
+        return torch.stack(times).reshape(x.shape[:-1])
+
+    stock, ours = trotter_layers(time_of)
+    assert_close(ours(X), stock(X))

@@ -32,7 +32,7 @@ def as_generator(seed: Any) -> torch.Generator | None:
 
 
 def _rotate_by_features(inputs: Any, wires: Sequence[int]) -> None:
-    """Features repeat to fill the wires. Those left over go in further rounds, after a chain of CZ."""
+    """Rotate a wire by each feature. Too few repeat; too many take more rounds, after a chain of CZ."""
     features = inputs.shape[-1]
     for index in range(max(features, len(wires))):
         if index and not index % len(wires):
@@ -45,7 +45,7 @@ def _rotate_by_features(inputs: Any, wires: Sequence[int]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Circuit:
-    """Unlike a closure, its bound method can be pickled."""
+    """A hybrid layer's circuit. Unlike a closure, its bound method can be pickled."""
 
     feature_map: Template
     ansatz: Template
@@ -84,8 +84,9 @@ class HybridLayer(torch.nn.Module):
         seed: A whole number or a ``torch.Generator``. By default torch's global generator is used.
         quantum_device: The PennyLane device, by default ``default.qubit``.
         dtype: The type of the parameters, by default torch's.
-        **options: Engine options of `QuantumLayer`. With the default feature map, ansatz and device nothing
-            can go stale, so ``jit`` is then on.
+        **options: Engine options of `QuantumLayer`, which refuses ``inputs`` and ``argnums``, and at the
+            first call ``amplitudes``. With the default feature map, ansatz and device nothing can go stale,
+            so ``jit`` is then on.
 
     >>> layer = pq.nn.HybridLayer(3, 2, width=40, seed=0)
     >>> tuple(layer(torch.zeros(5, 3)).shape), tuple(layer.weight.shape)
@@ -127,12 +128,8 @@ class HybridLayer(torch.nn.Module):
         self.observables, self.n_qubits = _read_observables(observables, width, n_qubits, self.in_features)
         self.width = len(self.observables)
 
-        circuit = _Circuit(
-            feature_map or _rotate_by_features,
-            ansatz or qp.StronglyEntanglingLayers,
-            self.observables,
-            self.n_qubits,
-        )
+        templates = feature_map or _rotate_by_features, ansatz or qp.StronglyEntanglingLayers
+        circuit = _Circuit(*templates, self.observables, self.n_qubits)
         if feature_map is None and ansatz is None and quantum_device is None:
             options.setdefault("jit", True)
         # A seed of its own keeps the default device from drawing on NumPy's global generator.
@@ -271,8 +268,8 @@ class HybridNetwork(torch.nn.Module):
         weight_variance: ``C_W``, for all layers or for each.
         bias_variance: ``C_b``, for all layers or for each.
         seed: A whole number or a ``torch.Generator``. By default torch's global generator is used.
-        **options: Passed to every `HybridLayer`. For a different circuit in each, put hybrid layers in a
-            ``torch.nn.Sequential``.
+        **options: Passed to every `HybridLayer`, which refuses ``inputs`` and ``argnums``. For a different
+            circuit in each, put hybrid layers in a ``torch.nn.Sequential``.
 
     >>> network = pq.nn.HybridNetwork([4, 3, 1], width=[30, 10], seed=0)
     >>> optimiser = torch.optim.SGD(network.parameter_groups(0.3))
@@ -305,8 +302,7 @@ class HybridNetwork(torch.nn.Module):
                 sizes[index],
                 sizes[index + 1],
                 widths[index],
-                # A module's own parameters, if it has any, belong to one layer.
-                activation=_own_copy(activation) if index < count - 1 else None,
+                activation=_unshared(activation) if index < count - 1 else None,
                 weight_variance=weight_variances[index],
                 bias_variance=bias_variances[index],
                 seed=generator,
@@ -336,7 +332,8 @@ class HybridNetwork(torch.nn.Module):
         return inputs
 
 
-def _own_copy(activation: Any) -> Any:
+def _unshared(activation: Any) -> Any:
+    """Return a function as it is, and a copy of a module, whose parameters belong to one layer."""
     return copy.deepcopy(activation) if isinstance(activation, torch.nn.Module) else activation
 
 

@@ -185,3 +185,18 @@ def test_the_tutorial_s_classifier_learns(run_tutorial):
     found = run_tutorial("hybrid_classifier", figures=1)
     assert found.accuracy > 0.9
     assert found.alignment[-1] < found.alignment[0] and found.drift[-1] > 0.8
+
+
+@pytest.mark.parametrize("option", ["inputs", "argnums"])
+def test_a_constructor_names_the_options_that_it_refuses(option):
+    qnode = qp.QNode(lambda inputs, w: qp.expval(qp.Z(0)), qp.device("default.qubit"))
+    arguments = {
+        pq.nn.QuantumLayer: (qnode, {"w": 1}),
+        pq.nn.HybridLayer: (1, 1),
+        pq.nn.HybridNetwork: ([1, 1],),
+        pq.nn.KernelMonitor: (torch.nn.Linear(1, 1), None, torch.ones(2, 1)),
+    }
+    for kind, given in arguments.items():
+        assert f"``{option}``" in kind.__doc__.partition("**options:")[2]
+        with pytest.raises((TypeError, ValueError), match=f"{option}="):
+            kind(*given, **{option: 0})

@@ -7,7 +7,6 @@ The engines run each sample alone, while `qp.qnn.TorchLayer` hands the circuit t
 from typing import Any
 
 import numpy as np
-import pennylane as qp
 
 from pennylane_qntk.circuits.agreement import require_same
 from pennylane_qntk.circuits.broadcasting import tape_at
@@ -91,4 +90,8 @@ def _batched(tape: Any, alone: Any, samples: int) -> dict[int, Any]:
     Some templates, such as ``qp.TrotterProduct``, broadcast without declaring a ``batch_size``.
     """
     pairs = zip(*(each.get_parameters(trainable_only=False) for each in (tape, alone)), strict=False)
-    return {k: v for k, (v, one) in enumerate(pairs) if qp.math.shape(v) == (samples, *qp.math.shape(one))}
+    return {
+        position: value
+        for position, (value, single) in enumerate(pairs)
+        if getattr(value, "shape", ()) == (samples, *getattr(single, "shape", ()))
+    }

@@ -12,7 +12,7 @@ import pennylane as qp
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pennylane_qntk.circuits.randomness import Generators
+from pennylane_qntk.circuits.randomness import generators_among, states_of
 from pennylane_qntk.support import compat
 
 Result = TypeVar("Result")
@@ -51,14 +51,14 @@ def without_randomness(run: Callable[[], Result], modules: Iterable[Any], device
     held = [value for module in modules for value in vars(module).values()]
     if device.type == "cuda":
         held.append(torch.cuda.default_generators[device.index])
-    generators = Generators(held)
-    rewind = rewinding([torch.default_generator, compat.numpy_global_stream, random, *held])
-    before, result = generators.states(), run()
-    if (between := generators.states()) == before:
+    generators = generators_among(held)
+    rewind = rewinding(generators)
+    before, result = states_of(generators), run()
+    if (between := states_of(generators)) == before:
         return result
     with rewind:
         run()  # code that sets its own seed ends in the same state each time
-        is_random = generators.states() != between
+        is_random = states_of(generators) != between
     if is_random:
         raise ValueError(
             "The module draws random numbers in its forward pass, so it has no single kernel. "

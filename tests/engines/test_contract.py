@@ -384,7 +384,6 @@ def test_run_passes_the_circuit_on_when_an_angle_is_not_a_quarter_turn(offered, 
     assert len(runs) == 1
 
 
-@pytest.mark.xfail(strict=True, reason="offer_simulator declines whenever an earlier offer gave a reason")
 @pytest.mark.falls_back("two wires")
 def test_a_circuit_that_a_new_engine_passes_on_still_gets_the_simulator(offered):
     def wider(x, w):

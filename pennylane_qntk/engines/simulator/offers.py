@@ -18,15 +18,15 @@ PURE_TARGET, NOISY_TARGET = Target(is_native, defers=True), Target(is_native_or_
 def offer_simulator(source: Source, context: RunContext, reason: str) -> Candidate | str:
     """Offer adjoint derivatives for PennyLane's local simulators without shots."""
     family, options = traits_of(source.device).family, context.options
-    if reason or options.engine == "device":
+    if options.engine == "device":
         return reason or DEVICE_REQUESTED
     if source.shots:
-        return "the circuit has shots"
-    if family == "mixed":
+        return reason or "the circuit has shots"
+    if family == "mixed" and not options.mitigation:  # readout is calibrated on a sampler
         return simulator(WRITTEN_NOISE, NOISY_TARGET)
     if family == "ideal":
         return simulator(f"{source.device.name} is an ideal simulator")
-    return f"{source.device.name} is not one of PennyLane's ideal local simulators"
+    return reason or f"{source.device.name} is not one of PennyLane's ideal local simulators"
 
 
 def simulator(reason: str, target: Target = PURE_TARGET) -> Candidate:

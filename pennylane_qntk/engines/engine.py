@@ -39,7 +39,7 @@ class Evaluation(Protocol):
 class Engine(abc.ABC):
     """Runs the circuits of one program. A subclass implements `run` and `circuit_cost`.
 
-    Its constructor raises `Unsupported` to pass a program on to the next `Candidate`. So may `run` for angles
+    Its constructor raises `Unsupported` to pass a program on to the next `EngineCandidate`. So may `run` for angles
     that it cannot take, unless the engine is remote.
 
     Attributes:
@@ -100,7 +100,7 @@ class Engine(abc.ABC):
         return cost
 
 
-class Candidate(NamedTuple):
+class EngineCandidate(NamedTuple):
     """An engine that suits a device, with what it can do. It may still turn down the circuit.
 
     Attributes:
@@ -121,7 +121,7 @@ class Candidate(NamedTuple):
 
 
 # Returns a candidate for a source, or why there is none. It gets the reason that the offers before it gave.
-Offer = Callable[[Source, RunContext, str], Candidate | str]
+Offer = Callable[[Source, RunContext, str], EngineCandidate | str]
 
 
 @contextlib.contextmanager

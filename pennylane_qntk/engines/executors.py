@@ -15,7 +15,7 @@ import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.source import alone_in_pennylane
-from pennylane_qntk.engines.engine import Candidate, Engine, counting_from
+from pennylane_qntk.engines.engine import Engine, EngineCandidate, counting_from
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.run import Run, RunContext, next_job_stream
 from pennylane_qntk.engines.selection import Selection
@@ -94,10 +94,10 @@ def _unpack(parcel: bytes) -> Any:
 def _work(parcel: bytes, task: Task, shapes: list[Any], options: Options) -> list[Array | None]:
     with alone_in_pennylane():
         program, recipe = _unpack(parcel)
-        if isinstance(recipe, Candidate):
+        if isinstance(recipe, EngineCandidate):
             engine = recipe.build(program)
         else:
-            engine = Selection(recipe, RunContext(options)).attempt(
+            engine = Selection(recipe, RunContext(options, recipe.device)).attempt(
                 lambda candidate: candidate.build(program)
             )
     outputs, gradients = (None if shape is None else np.empty(shape) for shape in shapes)

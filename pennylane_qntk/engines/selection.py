@@ -5,7 +5,7 @@ from typing import NoReturn, TypeVar
 
 from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.engine import Candidate, Offer
+from pennylane_qntk.engines.engine import EngineCandidate, Offer
 from pennylane_qntk.engines.qiskit.offers import offer_aer, offer_aer_on_simulator, offer_runtime
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.shifts.offers import offer_device, offer_simulated_shots
@@ -43,7 +43,7 @@ class Selection:
         self._advance(0, "")
 
     def attempt(
-        self, action: Callable[[Candidate], Result], on_change: Callable[[str], None] | None = None
+        self, action: Callable[[EngineCandidate], Result], on_change: Callable[[str], None] | None = None
     ) -> Result:
         """Return `action` of the first candidate for which it does not raise `Unsupported`.
 
@@ -61,7 +61,7 @@ class Selection:
     def _advance(self, start: int, reason: str) -> None:
         for position, offer in enumerate(self._offers[start:], start):
             answer = offer(self.source, self.context, reason)
-            if isinstance(answer, Candidate):
+            if isinstance(answer, EngineCandidate):
                 self.candidate, self._position = answer, position
                 return
             reason = answer

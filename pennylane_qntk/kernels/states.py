@@ -10,7 +10,7 @@ import pennylane as qp
 from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
 from pennylane_qntk.circuits.whole_state import DensityMP, VectorMP
-from pennylane_qntk.engines.engine import Candidate
+from pennylane_qntk.engines.engine import EngineCandidate
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.simulator.offers import PURE_TARGET
 from pennylane_qntk.engines.traits import traits_of
@@ -34,7 +34,7 @@ class States:
     A pure state is a row of complex amplitudes, and a mixed one a real row: see `Density`.
     """
 
-    def __init__(self, feature_map: FeatureMap, candidate: Candidate, options: Options) -> None:
+    def __init__(self, feature_map: FeatureMap, candidate: EngineCandidate, options: Options) -> None:
         self._map, self._candidate, self._options, self._limit = (
             feature_map,
             candidate,

@@ -220,7 +220,8 @@ class Model(abc.ABC):
         if libraries[:1] != ["torch"] or not sys.modules["torch"].is_grad_enabled():
             return False
         return bool(
-            requiring_gradients([self.originals, self.arguments, more]) or self.outside_tensors(self.data)
+            any(map(requiring_gradients, (self.originals, self.arguments, more)))
+            or self.outside_tensors(self.data)
         )
 
     def read_batch(self, value: Any, name: str) -> Data:

@@ -9,7 +9,7 @@ import numpy as np
 from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.circuits.reader import TRACED, Reading, read
 from pennylane_qntk.circuits.source import Source, alone_in_pennylane
-from pennylane_qntk.engines.engine import Candidate, Engine, Offer
+from pennylane_qntk.engines.engine import Engine, EngineCandidate, Offer
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.selection import OFFERS, Selection
@@ -70,7 +70,7 @@ class Readings:
         """Read the first sample of `call`, and return its output."""
         return self._read(call, call.data, 0, np.atleast_2d(call.weights), 1, TRACED)[1].program.signature
 
-    def attempt(self, action: Callable[[Candidate], Result], samples: int) -> Result:
+    def attempt(self, action: Callable[[EngineCandidate], Result], samples: int) -> Result:
         """Return `action` of the first candidate that does not turn it down, and keep the reasons."""
 
         def changed(reason: str) -> None:
@@ -119,7 +119,7 @@ class Readings:
     def _read(
         self, call: Call, data: Data, sample: int, weights: Array, order: int, method: int
     ) -> tuple[Engine, Reading]:
-        def ready(candidate: Candidate) -> tuple[Engine, Reading]:
+        def ready(candidate: EngineCandidate) -> tuple[Engine, Reading]:
             point = data, sample, weights[sample % len(weights)]
             reading = read(
                 self.source,

@@ -16,7 +16,7 @@ from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.circuits.source import qnode_source
 from pennylane_qntk.engines import selection
-from pennylane_qntk.engines.engine import Candidate, Engine
+from pennylane_qntk.engines.engine import Engine, EngineCandidate
 from pennylane_qntk.engines.run import Run
 from pennylane_qntk.engines.task import Cost, NotFinite, Request, Task
 from pennylane_qntk.inputs.binding import AUTO, Binder
@@ -99,7 +99,7 @@ class QuarterTurnEngine(DenseEngine):
 
 def offer_dense(source, context, reason, build=DenseEngine):
     target = Target(lambda op: op.name in ("RX", "RY", "RZ", "CNOT"), defers=True)
-    return Candidate("dense", "a test asked for it", build, target)
+    return EngineCandidate("dense", "a test asked for it", build, target)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,14 +4,14 @@ Qiskit is imported only for one of its devices.
 """
 
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.engine import Candidate
+from pennylane_qntk.engines.engine import EngineCandidate
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.shifts.offers import AS_WRITTEN, on_sampler
 from pennylane_qntk.engines.simulator.offers import DEVICE_REQUESTED
 from pennylane_qntk.engines.traits import traits_of, without_facade
 
 
-def offer_runtime(source: Source, context: RunContext, reason: str) -> Candidate | str:
+def offer_runtime(source: Source, context: RunContext, reason: str) -> EngineCandidate | str:
     """Offer Runtime's Sampler for ``qiskit.remote``."""
     if traits_of(source.device).family != "qiskit.remote":
         return reason
@@ -22,7 +22,7 @@ def offer_runtime(source: Source, context: RunContext, reason: str) -> Candidate
     return candidate._replace(target=AS_WRITTEN._replace(always_samples=True))
 
 
-def offer_aer_on_simulator(source: Source, context: RunContext, reason: str) -> Candidate | str:
+def offer_aer_on_simulator(source: Source, context: RunContext, reason: str) -> EngineCandidate | str:
     """Offer the simulator for the transpiled circuit and its Aer noise."""
     if context.options.engine == "device":
         return reason or DEVICE_REQUESTED
@@ -31,7 +31,7 @@ def offer_aer_on_simulator(source: Source, context: RunContext, reason: str) -> 
 
 def offer_aer(
     source: Source, context: RunContext, reason: str, on_simulator: bool = False
-) -> Candidate | str:
+) -> EngineCandidate | str:
     """Offer Aer itself for ``qiskit.aer`` and for `noisy_device`."""
     family = traits_of(source.device).family
     if family not in ("qiskit.aer", "qntk.noisy"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.engine import Candidate
+from pennylane_qntk.engines.engine import EngineCandidate
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.shifts.offers import on_sampler
 from pennylane_qntk.engines.shifts.sampler import Counts, Experiment, LocalSampler, Prepared
@@ -23,6 +23,6 @@ class _CoinTosses(LocalSampler):
         return Prepared(toss, tuple(experiment.wires), SHOTS, 0.0, 8 * SHOTS)
 
 
-def offer_coin_tosses(source: Source, context: RunContext, reason: str) -> Candidate:
+def offer_coin_tosses(source: Source, context: RunContext, reason: str) -> EngineCandidate:
     """Offer shifts whose `SHOTS` shots are coin tosses, to find the size of the noise without a circuit."""
     return on_sampler("coin tosses", reason, _CoinTosses(), context)

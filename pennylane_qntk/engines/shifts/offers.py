@@ -5,7 +5,7 @@ import functools
 from pennylane_qntk.circuits.program import Program
 from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.engine import Candidate, Engine
+from pennylane_qntk.engines.engine import Engine, EngineCandidate
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.shifts.on_device import DeviceSampler, ExactShiftEngine, Execute, device_executor
 from pennylane_qntk.engines.shifts.rules import runs_as_written
@@ -18,7 +18,7 @@ from pennylane_qntk.engines.traits import traits_of
 AS_WRITTEN = Target(runs_as_written, defers=False)
 
 
-def offer_simulated_shots(source: Source, context: RunContext, reason: str) -> Candidate | str:
+def offer_simulated_shots(source: Source, context: RunContext, reason: str) -> EngineCandidate | str:
     """Offer shots from the simulator's probabilities, in place of those of ``default.mixed``."""
     options, family = context.options, traits_of(source.device).family
     if options.engine == "auto" and (source.shots or options.mitigation) and family == "mixed":
@@ -28,7 +28,7 @@ def offer_simulated_shots(source: Source, context: RunContext, reason: str) -> C
 
 def offer_device(
     source: Source, context: RunContext, reason: str, execute: Execute | None = None, order: int = 0
-) -> Candidate:
+) -> EngineCandidate:
     """Offer tapes for any device. They go to `execute` if given, always for at least `order` derivatives."""
     execute = execute or device_executor(source, context)
     growth = traits_of(source.device).amplitudes_per_wire
@@ -39,13 +39,13 @@ def offer_device(
             return SampledShiftEngine(program, sampler, context, order, growth)
         return ExactShiftEngine(program, source.device, execute, order, growth)
 
-    return Candidate("device", reason, build, AS_WRITTEN, uses_shifts=True)
+    return EngineCandidate("device", reason, build, AS_WRITTEN, uses_shifts=True)
 
 
 def on_sampler(
     name: str, reason: str, sampler: Sampler, context: RunContext, noisy_target: Target | None = None
-) -> Candidate:
+) -> EngineCandidate:
     """Return shifts on a `sampler`. A `noisy_target` keeps the gates whose rules hold under its noise."""
     defers = noisy_target is not None
     build = functools.partial(SampledShiftEngine, sampler=sampler, context=context, defers=defers)
-    return Candidate(name, reason, build, noisy_target or AS_WRITTEN, uses_shifts=True)
+    return EngineCandidate(name, reason, build, noisy_target or AS_WRITTEN, uses_shifts=True)

@@ -4,7 +4,7 @@ from pennylane_qntk.circuits.errors import Unsupported
 from pennylane_qntk.circuits.program import Program
 from pennylane_qntk.circuits.sample import Target
 from pennylane_qntk.circuits.source import Source
-from pennylane_qntk.engines.engine import Candidate, Engine
+from pennylane_qntk.engines.engine import Engine, EngineCandidate
 from pennylane_qntk.engines.run import RunContext
 from pennylane_qntk.engines.simulator.cpu.engine import SimulatorEngine
 from pennylane_qntk.engines.simulator.lowering import is_native, is_native_or_channel
@@ -15,7 +15,7 @@ WRITTEN_NOISE = "default.mixed has only the noise that is written in the circuit
 PURE_TARGET, NOISY_TARGET = Target(is_native, defers=True), Target(is_native_or_channel, defers=True)
 
 
-def offer_simulator(source: Source, context: RunContext, reason: str) -> Candidate | str:
+def offer_simulator(source: Source, context: RunContext, reason: str) -> EngineCandidate | str:
     """Offer adjoint derivatives for PennyLane's local simulators without shots."""
     family, options = traits_of(source.device).family, context.options
     if options.engine == "device":
@@ -29,9 +29,9 @@ def offer_simulator(source: Source, context: RunContext, reason: str) -> Candida
     return reason or f"{source.device.name} is not one of PennyLane's ideal local simulators"
 
 
-def simulator(reason: str, target: Target = PURE_TARGET) -> Candidate:
+def simulator(reason: str, target: Target = PURE_TARGET) -> EngineCandidate:
     """Return the simulator as a candidate. With `NOISY_TARGET` it takes channels too."""
-    return Candidate("compiled", reason, _engine_of, target, gives_states=True)
+    return EngineCandidate("compiled", reason, _engine_of, target, gives_states=True)
 
 
 def _engine_of(program: Program) -> Engine:

@@ -84,13 +84,18 @@ def qnode_source(qnode: Any, amplitudes: Sequence[int] | None = None) -> Source:
     return Source(build, transforms, device, qnode.shots, options, amplitudes, folds, place)
 
 
+def bare_source(build: Callable[..., Any], shots: Any = None, device: Any = None) -> Source:
+    """Return a source without transforms or options."""
+    return Source(build, qp.CompilePipeline(), device, qp.measurements.Shots(shots), {})
+
+
 def tape_source(tape: Any) -> Source:
     """Return a tape as a function of the list of its trainable parameters."""
 
     def build(parameters: Sequence[Any]) -> tuple[Any, bool]:
         return tape.bind_new_parameters(parameters, tape.trainable_params), len(tape.measurements) == 1
 
-    return Source(build, qp.CompilePipeline(), None, tape.shots, {})
+    return bare_source(build, tape.shots)
 
 
 def _record(qnode: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:

@@ -88,9 +88,8 @@ class ChainRule:
         dtype, directions = (PLAIN, _NONE) if directions is None else (DUAL, directions)
         shape = (max(len(directions), copies), -(-len(data) // LANES), arithmetic.nodes)
         values = self._allocate("values", shape, dtype)
-        chain_loops.load(
-            values, data, weights, directions, arithmetic.constant_nodes, arithmetic.constant_values
-        )
+        constants = arithmetic.constant_nodes, arithmetic.constant_values
+        chain_loops.load(values, data, weights, directions, *constants)
         if len(arithmetic.early):
             chain_loops.evaluate(values, arithmetic.early)
         return values

@@ -39,8 +39,8 @@ class Evaluation(Protocol):
 class Engine(abc.ABC):
     """Runs the circuits of one program. A subclass implements `run` and `circuit_cost`.
 
-    Its constructor raises `Unsupported` to pass a program on to the next `EngineCandidate`. So may `run` for angles
-    that it cannot take, unless the engine is remote.
+    Its constructor raises `Unsupported` to pass a program on to the next `EngineCandidate`. So may `run` for
+    angles that it cannot take, unless the engine is remote.
 
     Attributes:
         is_exact: Whether the outcomes are free of shot noise.
@@ -67,9 +67,8 @@ class Engine(abc.ABC):
     def sample_cost(self, request: Request, samples: int) -> Cost:
         """Return the price of one sample in a batch of `samples`, with its chain rule."""
         cost, rule = self.circuit_cost(request), self.chain_rule
-        return cost._replace(
-            seconds=cost.seconds + rule.seconds(request), memory=cost.memory + rule.sample_bytes(request)
-        )
+        seconds, memory = cost.seconds + rule.seconds(request), cost.memory + rule.sample_bytes(request)
+        return cost._replace(seconds=seconds, memory=memory)
 
     def cost(self, request: Request, samples: int, max_memory: int) -> Cost:
         """Return the price of `evaluate` for a batch of `samples`, even if that would not fit."""

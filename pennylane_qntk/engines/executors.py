@@ -20,6 +20,7 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.run import Run, RunContext, next_job_stream
 from pennylane_qntk.engines.selection import Selection
 from pennylane_qntk.engines.task import Task
+from pennylane_qntk.engines.traits import without_facade
 from pennylane_qntk.support import compat
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.fallbacks import fall_back, user_line
@@ -33,7 +34,7 @@ _QISKIT_DEVICE_MODULES = ("pennylane_qiskit.", "pennylane_qntk.engines.qiskit.")
 def run_on_executor(
     engine: Engine, task: Task, selection: Selection, max_memory: int, progress: Progress
 ) -> None:
-    """Do as `Engine.evaluate` does, on the executor of the options."""
+    """Fill the results of `task` as `Engine.evaluate` does, but on the executor of the options."""
     candidate, source, context = selection.candidate, selection.source, selection.context
     if engine.is_remote:
         raise ValueError(
@@ -49,11 +50,8 @@ def run_on_executor(
     executor = executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
     # An engine that runs the device is chosen again in the worker, for that one's copy of the device.
     unbuilt: Any = None
-    recipe = (
-        source._replace(build=unbuilt, transforms=qp.CompilePipeline())
-        if candidate.uses_shifts
-        else candidate
-    )
+    bare = source._replace(build=unbuilt, transforms=qp.CompilePipeline())
+    recipe = bare if candidate.uses_shifts else candidate
     parcel = dumps((dataclasses.replace(engine.program, engines={}), recipe))
     futures = {}
     try:
@@ -61,14 +59,13 @@ def run_on_executor(
             part, seed = task.part(slice(None), samples), None
             # Copies of a device would all repeat its stream, so each chunk gets one of its own.
             if not engine.is_exact:
-                seed = copy.deepcopy(root := context.root_stream(compat.device_stream(source.device)))
+                root = context.root_stream(compat.device_stream(source.device))
+                seed = copy.deepcopy(root)
                 next_job_stream(root)
             shapes = [None if result is None else result.shape for result in part.results]
             options = dataclasses.replace(context.options, executor=None, seed=seed, max_memory=max_memory)
-            future = executor.submit(
-                _work, parcel, part._replace(outputs=None, gradients=None), shapes, options
-            )
-            futures[future] = samples.start, part
+            unfilled = part._replace(outputs=None, gradients=None)
+            futures[executor.submit(_work, parcel, unfilled, shapes, options)] = samples.start, part
         for future in as_completed(list(futures)):
             start, part = futures.pop(future)
             with counting_from(start):
@@ -82,7 +79,7 @@ def run_on_executor(
 
 
 def _uses_qiskit(device: Any) -> bool:
-    classes = type(getattr(device, "target_device", device)).__mro__
+    classes = type(without_facade(device)).__mro__
     return any(kind.__module__.startswith(_QISKIT_DEVICE_MODULES) for kind in classes)
 
 
@@ -92,14 +89,14 @@ def _unpack(parcel: bytes) -> Any:
 
 
 def _work(parcel: bytes, task: Task, shapes: list[Any], options: Options) -> list[Array | None]:
+    """In a worker, build the engine and return the results of `task`, which have these `shapes`."""
     with alone_in_pennylane():
         program, recipe = _unpack(parcel)
         if isinstance(recipe, EngineCandidate):
             engine = recipe.build(program)
         else:
-            engine = Selection(recipe, RunContext(options, recipe.device)).attempt(
-                lambda candidate: candidate.build(program)
-            )
+            selection = Selection(recipe, RunContext(options, recipe.device))
+            engine = selection.attempt(lambda candidate: candidate.build(program))
     outputs, gradients = (None if shape is None else np.empty(shape) for shape in shapes)
     with Run():
         task = task._replace(outputs=outputs, gradients=gradients)

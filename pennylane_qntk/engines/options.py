@@ -89,14 +89,12 @@ class Options:
         if self.seed is not None and not isinstance(self.seed, np.random.Generator):
             object.__setattr__(self, "seed", whole_number(self.seed, "seed", minimum=0))
         if self.amplitudes is not None:
-            indices = tuple(
-                whole_number(index, "amplitudes", minimum=0) for index in np.ravel(self.amplitudes)
-            )
+            indices = [whole_number(index, "amplitudes", minimum=0) for index in np.ravel(self.amplitudes)]
             if not indices:
                 raise ValueError(
                     "amplitudes is empty. List the indices to keep, or leave it out to keep all."
                 )
-            object.__setattr__(self, "amplitudes", indices)
+            object.__setattr__(self, "amplitudes", tuple(indices))
 
     def memory_limit(self) -> int:
         return default_limit() if self.max_memory is None else whole_number(self.max_memory, "max_memory")
@@ -144,11 +142,8 @@ def takes_options(function: Function, passed_to: Callable[..., Any] | None = Non
     for name, option in inspect.signature(passed_to or Options).parameters.items():
         if option.kind is option.KEYWORD_ONLY:
             parameters.setdefault(name, option)
-    names = [
-        name
-        for name, p in parameters.items()
-        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and name != "self"
-    ]
+    by_keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    names = [name for name, p in parameters.items() if p.kind in by_keyword and name != "self"]
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -161,13 +156,14 @@ def takes_options(function: Function, passed_to: Callable[..., Any] | None = Non
 
 def _require_known(given: Iterable[str], names: Collection[str], receiver: str) -> None:
     for name in given:
-        if name in _CALL_KEYWORDS and name not in names:
+        if name in names:
+            continue
+        if name in _CALL_KEYWORDS:
             raise TypeError(
                 f"{name}= is not an option. Pass it with the model's arguments, in the second call: "
                 f"transform(model)(..., {name}=...)."
             )
-        if name not in names:
-            closest = difflib.get_close_matches(name, names, n=1)
-            hint = f" Did you mean {closest[0]}=?" if closest else ""
-            listed = ", ".join(known for known in names if not known.startswith("_"))
-            raise TypeError(f"{receiver} has no option {name}=.{hint} Its options are {listed}.")
+        closest = difflib.get_close_matches(name, names, n=1)
+        hint = f" Did you mean {closest[0]}=?" if closest else ""
+        listed = ", ".join(known for known in names if not known.startswith("_"))
+        raise TypeError(f"{receiver} has no option {name}=.{hint} Its options are {listed}.")

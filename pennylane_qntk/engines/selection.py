@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def refuse(source: Source, context: RunContext, reason: str) -> NoReturn:
-    """The last offer, for a circuit that every engine has turned down."""
+    """Refuse a circuit that every engine has turned down. This is the last offer."""
     raise Refused(f"The circuit cannot be differentiated: {reason}.")
 
 

@@ -1,6 +1,6 @@
 """What an engine is asked to compute, and what that costs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,11 +42,8 @@ class Cost(NamedTuple):
     calibration_shots: int = 0
 
     def __add__(self, other: "Cost") -> "Cost":  # type: ignore[override]
-        merged: list[Any] = [
-            a + b if name in _ADDING else max(a, b)
-            for name, a, b in zip(self._fields, self, other, strict=True)
-        ]
-        return Cost(*merged)
+        fields = zip(self._fields, self, other, strict=True)
+        return self._make(a + b if name in _ADDING else max(a, b) for name, a, b in fields)
 
     def times(self, count: int) -> "Cost":
         """Return the price of doing the same work `count` times, one after another."""
@@ -95,9 +92,8 @@ class Task(NamedTuple):
 
     @property
     def request(self) -> Request:
-        return Request(
-            0 if self.gradients is None else self.gradients.shape[2], self.directions is not None, self.copies
-        )
+        passes = 0 if self.gradients is None else self.gradients.shape[2]
+        return Request(passes, self.directions is not None, self.copies)
 
     @property
     def direction_count(self) -> int:

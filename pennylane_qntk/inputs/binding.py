@@ -131,9 +131,8 @@ class Binder:
         if self.argnums is None:
             others = {name: value for name, value in slots.items() if name != data_name}
             lone = next(iter(others.values())) if len(others) == 1 else None
-            return _with_weights(
-                call, list(others), _is_numeric if type(lone) is np.ndarray else _default_rule(others)
-            )
+            trains = _is_numeric if type(lone) is np.ndarray else _default_rule(others)
+            return _with_weights(call, list(others), trains)
         chosen = {self._resolve(reference, list(slots), "argnums") for reference in self.argnums}
         if data_name in chosen:
             raise ValueError(
@@ -143,13 +142,12 @@ class Binder:
         return _with_weights(call, [name for name in slots if name in chosen], _is_numeric)
 
     def _layout(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[str], list[str], str | None]:
+        """Return the names of a call's positional arguments, of its keywords, and of its data."""
         self.signature.bind(*args, **kwargs)
         parameters = self.signature.parameters
         named = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         positional = [named[i] if i < len(named) else f"args[{i}]" for i in range(len(args))]
-        keywords = [name for name in parameters if name in kwargs] + [
-            k for k in kwargs if k not in parameters
-        ]
+        keywords = [name for name in {**parameters, **kwargs} if name in kwargs]  # the declared ones first
         passed = dict(zip(positional, args, strict=True)) | {name: kwargs[name] for name in keywords}
         return positional, keywords, self.data_name(passed)
 
@@ -179,10 +177,10 @@ class Binder:
         if len(needed) <= 1 and len(named_as_data) <= 1:
             return next(iter(needed or passed), None) if self.needs_data else None
         hints = " or ".join(f"inputs={name!r}" for name in named_as_data or _likely_data(passed))
+        or_none = "" if self.needs_data else ", or pass inputs=None if there is none"
         raise ValueError(
-            f"Cannot tell which of the arguments {list(passed)} is the data. Name it, as in {hints}"
-            + ("." if self.needs_data else ", or pass inputs=None if there is none.")
-            + " Only one argument can vary by sample: stack several into one array, and split it inside "
+            f"Cannot tell which of the arguments {list(passed)} is the data. Name it, as in {hints}{or_none}."
+            " Only one argument can vary by sample: stack several into one array, and split it inside "
             "the circuit."
         )
 
@@ -237,32 +235,30 @@ def _likely_data(passed: dict[str, Any]) -> list[str]:
 
 
 def _default_rule(arguments: dict[str, Any]) -> Callable[[Any], bool]:
+    """Return the test for whether a leaf trains, in a call without ``argnums``."""
     leaves = [(name, leaf) for name, value in arguments.items() for leaf in leaves_of(value)]
     if any(getattr(leaf, "requires_grad", False) for _, leaf in leaves):
         return lambda leaf: getattr(leaf, "requires_grad", False)
     kinds = {_kind(leaf): (name, leaf) for name, leaf in leaves}
-    for trained, doubtful in _PRECEDENCE:
-        if trained not in kinds:
-            continue
-        for kind in doubtful:
-            if kind in kinds:
-                name, leaf = kinds[kind]
-                raise ValueError(
-                    f"{name} holds integers ({leaf!r}), which may be weights or settings. "
-                    "Convert it to floats to train it, or list the arguments that train in argnums=."
-                )
-        return lambda leaf, trained=trained: _kind(leaf) == trained  # type: ignore[misc]
-    return lambda leaf: False
+    trained = next((kind for kind in _PRECEDENCE if kind in kinds), "")
+    for kind in _PRECEDENCE.get(trained, ()):
+        if kind in kinds:
+            name, leaf = kinds[kind]
+            raise ValueError(
+                f"{name} holds integers ({leaf!r}), which may be weights or settings. "
+                "Convert it to floats to train it, or list the arguments that train in argnums=."
+            )
+    return lambda leaf: _kind(leaf) == trained
 
 
 # The first kind present trains. The kinds beside it are refused, and all others are constants.
-_PRECEDENCE = (
-    ("float array", ("integer array",)),
-    ("integer array", ("float",)),
-    ("float", ("integer list", "integer")),
-    ("integer list", ()),
-    ("integer", ()),
-)
+_PRECEDENCE = {
+    "float array": ["integer array"],
+    "integer array": ["float"],
+    "float": ["integer list", "integer"],
+    "integer list": [],
+    "integer": [],
+}
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pennylane_qntk.inputs.frames import Names, as_frame, column_names, positions_by_name, row_index
+from pennylane_qntk.inputs.frames import Names, as_frame, column_names, column_order, row_index
 from pennylane_qntk.support.arrays import NUMPY_DOUBLE, Array, ArrayType, array_type, finite_array, to_numpy
 
 # Selects every sample of a batch.
@@ -51,7 +51,7 @@ NO_DATA = Data(np.empty((1, 0)), (0,), NUMPY_DOUBLE, "")
 
 
 def read_data(value: Any, name: str, like: Data | None = None) -> Data:
-    """Check a batch. With `like`, its samples must have that batch's shape, and its columns by name."""
+    """Return `value` as a checked batch. It must have the sample shape and column names of any `like`."""
     if like is NO_DATA:
         raise ValueError(f"{name} was given, but the circuit takes no data. Name its data with inputs=.")
     columns = index = None
@@ -59,13 +59,7 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
         value = as_frame(value)
         columns, index = column_names(value), row_index(value)
     given = to_numpy(value, name)
-    if like is not None and columns is not None and like.columns is not None and columns != like.columns:
-        order = positions_by_name(columns, like.columns)
-        if order is None:
-            raise ValueError(
-                f"{name} has the columns {list(columns)}, but {like.name} has {list(like.columns)}. "
-                f"Give both the same columns, or pass {name}.to_numpy() to match them by position."
-            )
+    if like is not None and (order := column_order(columns, name, like.columns, like.name)):
         given, columns = given[:, order], like.columns
     if given.ndim == 0:
         raise ValueError(f"{name} must be a batch of samples, got {given.item()!r}. Put it in a list.")
@@ -105,9 +99,10 @@ def promoted(*batches: Data) -> list[Data]:
     common = batches[0].type
     if any(data.type.dtype != common.dtype for data in batches):
         common = common._replace(dtype=np.result_type(*(data.type.numpy_dtype for data in batches)).name)
-    return [
-        data._replace(type=common, rows=data.rows.astype(np.complex128).view(np.float64))
-        if common.kind == "c" != data.kind
-        else data._replace(type=common)
-        for data in batches
-    ]
+
+    def converted(data: Data) -> Data:
+        turns_complex = common.kind == "c" and data.kind != "c"
+        rows = data.rows.astype(np.complex128).view(np.float64) if turns_complex else data.rows
+        return data._replace(type=common, rows=rows)
+
+    return [converted(data) for data in batches]

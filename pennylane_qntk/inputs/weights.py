@@ -55,10 +55,9 @@ class WeightTree:
     """The form of a model's weights: a `structure` of nested containers, with a `Block` for each array."""
 
     def __init__(self, structure: Any, blocks: list[Block] | None = None) -> None:
-        self.structure = structure
-        self.blocks = (
-            [leaf for leaf in leaves_of(structure) if type(leaf) is Block] if blocks is None else blocks
-        )
+        if blocks is None:
+            blocks = [leaf for leaf in leaves_of(structure) if type(leaf) is Block]
+        self.structure, self.blocks = structure, blocks
 
     @property
     def names(self) -> list[str]:

@@ -25,7 +25,7 @@ _MIXING = (qp.operation.Channel, qp.ops.MidMeasure, qp.QubitDensityMatrix)
 
 
 class Register(NamedTuple):
-    """What the states of some samples need. `shots` are the circuit's own."""
+    """The wires that hold some samples' states, whether those are mixed, and the circuit's own shots."""
 
     wires: tuple[Hashable, ...]
     is_mixed: bool
@@ -81,11 +81,8 @@ class FeatureMap:
         """Return the tape of one sample after the QNode's transforms. Only its operators matter."""
         with qp.queuing.AnnotatedQueue() as queue:
             self._function(*args, **kwargs)
-        operations = [
-            op
-            for op in queue.queue
-            if isinstance(op, qp.operation.Operator) and not isinstance(op, qp.Snapshot)
-        ]
+        queued = [op for op in queue.queue if isinstance(op, qp.operation.Operator)]
+        operations = [op for op in queued if not isinstance(op, qp.Snapshot)]
         for position, op in enumerate(operations):
             for number, tensor in enumerate(tracked_tensors(op.data)):
                 self.cache.tensors[position, op.name, number] = tensor
@@ -124,9 +121,7 @@ class FeatureMap:
     @functools.cached_property
     def sample_registers(self) -> list[list[Register]]:
         """The register of each sample of each batch."""
-        return [
-            [Register.of(self.concrete_tape(data, k)) for k in range(len(data.rows))] for data in self.batches
-        ]
+        return [[Register.of(self.concrete_tape(d, k)) for k in range(d.samples)] for d in self.batches]
 
     def _checked(self, register: Register) -> Register:
         if not register.wires:

@@ -14,7 +14,6 @@ from pennylane_qntk.engines.run import Run, RunContext, current_run
 from pennylane_qntk.engines.selection import Selection
 from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.inputs.binding import Binder
-from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.kernels.feature_map import FeatureMap, FeatureMapCache, Register
 from pennylane_qntk.kernels.gradients import refusing_backward, tracked_tensors
 from pennylane_qntk.kernels.outcomes import LOW_OUTCOMES, Outcomes, PairDimensions
@@ -24,7 +23,7 @@ from pennylane_qntk.kernels.states import States
 from pennylane_qntk.models.jit_cache import JitCache
 from pennylane_qntk.results.plan import Plan
 from pennylane_qntk.support.arrays import Array, UserArray, converter_like, finite_array
-from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.checks import instance_of, one_of, whole_number
 from pennylane_qntk.support.compat import device_stream
 
 _MAX_SHOTS = 2**62
@@ -36,10 +35,7 @@ class FidelityKernel:
     def __init__(
         self, qnode: Any, shots: int | None, depolarizing: float, method: str, options: Options
     ) -> None:
-        if not isinstance(qnode, qp.QNode):
-            raise TypeError(
-                f"Expected a QNode, got {qnode!r}. Decorate the circuit with @qp.qnode(device) first."
-            )
+        instance_of(qnode, "qnode", qp.QNode, "Decorate it with @qp.qnode(device)")
         self._qnode, self._options = qnode, options
         self._shots, self._depolarizing, self._method = shots, depolarizing, method
         self._signature = inspect.signature(qnode.func)
@@ -50,14 +46,12 @@ class FidelityKernel:
 
     def __call__(self, *args: Any, x2: Any = None, **kwargs: Any) -> UserArray:
         """Return the kernel, ``(N, N)``, or ``(N, N2)`` against `x2`."""
-        tensors = tracked_tensors(leaves_of({"args": dict(enumerate(args)), "x2": x2, "kwargs": kwargs}))
+        tensors = tracked_tensors({"args": dict(enumerate(args)), "x2": x2, "kwargs": kwargs})
         convert = converter_like([*args, *kwargs.values(), *tensors])
         feature_map = self._bind(args, kwargs, x2)
         states = self._states(feature_map)
         with Run():
-            kernel = (
-                self._from_circuits(feature_map) if states is None else self._from_states(feature_map, states)
-            )
+            kernel = self._from_states(feature_map, states) if states else self._from_circuits(feature_map)
         return refusing_backward(convert(kernel), [*tensors, *feature_map.cache.tensors.values()])
 
     def plan(self, *args: Any, x2: Any = None, **kwargs: Any) -> Plan:
@@ -96,13 +90,9 @@ class FidelityKernel:
         return {frozenset(register.wires) for batch in feature_map.sample_registers for register in batch}
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], x2: Any) -> FeatureMap:
-        parameters = list(self._signature.parameters.values())
-        if (
-            len(args) == 2
-            and x2 is None
-            and len(parameters) == 1
-            and parameters[0].kind != parameters[0].VAR_POSITIONAL
-        ):
+        kinds = [parameter.kind for parameter in self._signature.parameters.values()]
+        takes_one = len(kinds) == 1 and kinds[0] != inspect.Parameter.VAR_POSITIONAL
+        if takes_one and len(args) == 2 and x2 is None:  # kernel(X, X2), as scikit-learn calls it
             args, x2 = args[:1], args[-1]
         if not args and not kwargs:
             raise TypeError("The kernel was called without data. Pass a batch of samples.")
@@ -110,7 +100,7 @@ class FidelityKernel:
         return FeatureMap(self._qnode, call, x2, self._cache.get(call, None, FeatureMapCache))
 
     def _states(self, feature_map: FeatureMap) -> States | None:
-        """Return None unless the device is a simulator whose shots can be drawn from its exact states."""
+        """Return the exact states if the device is a simulator whose shots can be drawn from them."""
         exact = feature_map.source._replace(shots=qp.measurements.Shots(None))
         options = dataclasses.replace(self._options, mitigation=None)
         candidate = Selection(exact, RunContext(options)).candidate
@@ -145,16 +135,12 @@ class FidelityKernel:
         pairs, dimensions = self._pairs(feature_map), None
         if self._depolarizing:
             dimensions = PairDimensions([[r.wires for r in batch] for batch in feature_map.sample_registers])
-        current_run().call = (
-            "fidelity_kernel",
-            self._depolarizing,
-            [data.rows for data in feature_map.batches],
-        )
+        rows = [data.rows for data in feature_map.batches]
+        current_run().call = "fidelity_kernel", self._depolarizing, rows
         entries = pairs.run()
         if self._depolarizing:
-            entries = self._outcomes(feature_map, dimensions, pairs.shots_per_entry()).depolarize(
-                entries, *pairs.places
-            )
+            outcomes = self._outcomes(feature_map, dimensions, pairs.shots_per_entry())
+            entries = outcomes.depolarize(entries, *pairs.places)
         return pairs.as_matrix(entries)
 
     def _outcomes(

@@ -1,12 +1,10 @@
 """A fidelity kernel has no gradient, so an autodiff that asks for one gets an error and never zero."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
-from autograd.tracer import Box
-
-from pennylane_qntk.support.arrays import library_of
+from pennylane_qntk.inputs.weights import leaves_of, requiring_gradients
+from pennylane_qntk.support.arrays import is_tensor, library_of, tracing_library
 
 NO_GRADIENT = (
     "A fidelity kernel cannot be differentiated. Detach its arguments or compute it outside the traced "
@@ -14,19 +12,14 @@ NO_GRADIENT = (
 )
 
 
-def tracked_tensors(values: Iterable[Any]) -> list[Any]:
-    """Return the torch tensors that a later backward pass may reach. Refuse any autodiff that is running."""
-    tensors = []
-    for value in values:
-        library = library_of(value)
-        if isinstance(value, Box) or (library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer)):
-            raise NotImplementedError(NO_GRADIENT)
-        if library == "torch" and sys.modules["torch"].is_tensor(value):
-            if sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None:
-                raise NotImplementedError(NO_GRADIENT)
-            if value.requires_grad:
-                tensors.append(value)
-    return tensors
+def tracked_tensors(values: Any) -> list[Any]:
+    """Return the nested torch tensors that a backward pass may reach. Refuse any autodiff that is running."""
+    leaves = leaves_of(values)
+    tensors = [leaf for leaf in leaves if is_tensor(leaf, "torch")]
+    tangents = (sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent for tensor in tensors)
+    if any(map(tracing_library, leaves)) or any(tangent is not None for tangent in tangents):
+        raise NotImplementedError(NO_GRADIENT)
+    return requiring_gradients(tensors)
 
 
 def refusing_backward(kernel: Any, tensors: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.task import Request
 from pennylane_qntk.inputs.data import Data, promoted
 from pennylane_qntk.kernels.feature_map import FeatureMap, Register, relabelled
+from pennylane_qntk.models.circuit import CircuitModel
 from pennylane_qntk.models.model import Workload
 from pennylane_qntk.models.readings import Readings
 from pennylane_qntk.support.arrays import Array, ArrayType
@@ -53,8 +54,8 @@ class PairCircuits:
     """
 
     def __init__(self, feature_map: FeatureMap, method: str, shots: int | None, options: Options) -> None:
-        self._map, self._method = feature_map, method
-        self._shots, self._limit = qp.measurements.Shots(shots), options.memory_limit()
+        self._map, self._method, self._options = feature_map, method, options
+        self._shots = qp.measurements.Shots(shots)
         self._joined = promoted(*feature_map.batches)
         self._types = feature_map.batches[0].type, feature_map.batches[-1].type
         self._shape = len(feature_map.batches[0].rows), len(feature_map.batches[-1].rows)
@@ -62,14 +63,6 @@ class PairCircuits:
         wires = feature_map.first_register().wires
         _spare_wires(wires, feature_map.source.device, method)
         self._measured = _measured_wires(len(wires), method)
-
-        def unread() -> Readings:
-            source = feature_map.source._replace(
-                build=self._build, transforms=qp.CompilePipeline(), shots=self._shots
-            )
-            return Readings(source, options)
-
-        self._model_of = lambda pairs: feature_map.model(pairs, ("pairs", self._types), unread)
 
     @property
     def memory(self) -> int:
@@ -100,7 +93,8 @@ class PairCircuits:
 
     @functools.cached_property
     def places(self) -> tuple[Array, ...]:
-        require(self.memory, self._limit, f"A kernel of shape {self._shape}", "Pass fewer samples")
+        """The row and the column of each pair in the kernel."""
+        require(self.memory, self._options.memory_limit(), f"A kernel of shape {self._shape}")
         if self._is_square:
             return np.triu_indices(self._shape[0])
         return tuple(np.indices(self._shape).reshape(2, -1))
@@ -111,6 +105,11 @@ class PairCircuits:
         rows = np.hstack([left.rows[self.places[0]], right.rows[self.places[1]]])
         pairs = Data(rows, (2, *left.shape), left.type, "pairs")
         return [pairs.take(part) for part in slices(len(rows), _TABLE_BYTES // (8 << self._measured))]
+
+    def _model_of(self, pairs: Data) -> CircuitModel:
+        bare = self._map.source._replace(transforms=qp.CompilePipeline())  # each half has had them
+        source = bare._replace(build=self._build, shots=self._shots)
+        return self._map.model(pairs, ("pairs", self._types), lambda: Readings(source, self._options))
 
     def _build(self, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         first, second = (self._half(args, kwargs, side) for side in range(2))
@@ -139,12 +138,10 @@ class PairCircuits:
         return qp.tape.QuantumScript([*first.operations, *gates], [measurement], self._shots), True
 
     def _half(self, args: Sequence[Any], kwargs: dict[str, Any], side: int) -> Any:
-        call = self._map.call
-        values = dict(zip(call.slots, args, strict=False)) | kwargs
-        assert call.data_name is not None
-        values[call.data_name] = _as_given(
-            values[call.data_name][side], self._joined[0].type, self._types[side]
-        )
+        """Return the feature map's tape for the first or the second sample of a pair."""
+        values: dict[Any, Any] = dict(zip(self._map.call.slots, args, strict=False)) | kwargs
+        name = self._map.call.data_name
+        values[name] = _as_given(values[name][side], self._joined[0].type, self._types[side])
         items = list(values.items())
         return self._map.tape([value for _, value in items[: len(args)]], dict(items[len(args) :]))
 
@@ -161,7 +158,7 @@ def _as_given(sample: Any, joined: ArrayType, given: ArrayType) -> Any:
     """Undo the promotion that joining the two batches needed."""
     if given.dtype == joined.dtype:
         return sample
-    sample = sample.real if joined.kind == "c" != given.kind else sample
+    sample = sample.real if joined.kind == "c" and given.kind != "c" else sample
     return qp.math.cast(sample, given.numpy_dtype)
 
 
@@ -176,7 +173,7 @@ def _measured_wires(wires: int, method: str) -> int:
 
 
 def _invertible(op: Any) -> list[Any]:
-    """A state preparation has no inverse, but the gates that make it up do."""
+    """Return `op` as gates that have an inverse, which a state preparation lacks."""
     if isinstance(op, qp.operation.StatePrepBase):
         return [gate for part in op.decomposition() for gate in _invertible(part)]
     return [] if isinstance(op, qp.Barrier) else [op]

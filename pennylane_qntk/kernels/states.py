@@ -1,14 +1,14 @@
 """Every sample's state, from one simulation each."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import pennylane as qp
 
 from pennylane_qntk.circuits.errors import Unsupported
-from pennylane_qntk.circuits.source import Source, alone_in_pennylane
+from pennylane_qntk.circuits.source import alone_in_pennylane, bare_source
 from pennylane_qntk.circuits.whole_state import DensityMP, VectorMP
 from pennylane_qntk.engines.engine import EngineCandidate
 from pennylane_qntk.engines.options import Options
@@ -29,18 +29,14 @@ _BYTES_PER_NUMBER = 1024
 
 
 class States:
-    """Prepares on the compiled simulator, or on the QNode's own where that cannot represent the circuit.
+    """Prepares each sample's state: on the compiled simulator, or on the device if that turns it down.
 
     A pure state is a row of complex amplitudes, and a mixed one a real row: see `Density`.
     """
 
     def __init__(self, feature_map: FeatureMap, candidate: EngineCandidate, options: Options) -> None:
-        self._map, self._candidate, self._options, self._limit = (
-            feature_map,
-            candidate,
-            options,
-            options.memory_limit(),
-        )
+        self._map, self._candidate, self._options = feature_map, candidate, options
+        self._limit = options.memory_limit()
         self.engine, self.reason = candidate.name, candidate.reason
         self.register = feature_map.first_register()
         self._is_surveyed = False
@@ -55,38 +51,28 @@ class States:
 
     def read(self) -> list[Workload]:
         """Settle `register` and `engine` without running a circuit, and return the simulator's work."""
-        while self.engine != "device" and self.memory <= self._limit:
-            try:
-                workloads = [
-                    work
-                    for data in self._map.batches
-                    for work in self._model(data).workloads(data, "outputs")
-                ]
-                for workload in workloads:
-                    workload.cost()
-                return workloads
-            except Unsupported as error:
-                self._widen(error)
-        return []
+
+        def checked_workload(model: CircuitModel) -> Workload:
+            (workload,) = model.workloads(model.data, "outputs")
+            workload.cost()  # reads every branch
+            return workload
+
+        return self._on_simulator(checked_workload)
 
     def prepare(self) -> list[Array]:
         """Return the states of each batch."""
-        while True:
-            kind = "mixed" if self.register.is_mixed else "pure"
-            samples = sum(data.samples for data in self._map.batches)
-            what = f"The kernel of {samples} {kind} states on {len(self.register.wires)} qubits"
-            require(self.memory, self._limit, what, "Use fewer samples or qubits")
-            if self.engine == "device":
-                return [self._on_device(data) for data in self._map.batches]
-            try:
-                models = map(self._model, self._map.batches)
-                states = [
-                    model.outputs(model.data, model.weights).reshape(model.data.samples, -1)
-                    for model in models
-                ]
-                return states if self.register.is_mixed else [rows.view(complex) for rows in states]
-            except Unsupported as error:
-                self._widen(error)
+
+        def simulated(model: CircuitModel) -> Array:
+            rows = model.outputs(model.data, model.weights).reshape(model.data.samples, -1)
+            return rows if self.register.is_mixed else rows.view(complex)
+
+        if states := self._on_simulator(simulated):
+            return states
+        kind = "mixed" if self.register.is_mixed else "pure"
+        samples = sum(data.samples for data in self._map.batches)
+        what = f"The kernel of {samples} {kind} states on {len(self.register.wires)} qubits"
+        require(self.memory, self._limit, what, "Use fewer samples or qubits")
+        return [self._on_device(data) for data in self._map.batches]
 
     def wires(self, batch: int) -> list[tuple[Hashable, ...]]:
         """Return the wires on which each sample of a batch acts, once the states are prepared."""
@@ -101,6 +87,15 @@ class States:
             for sample in members:
                 wires[sample] = register.wires
         return wires
+
+    def _on_simulator(self, action: Callable[[CircuitModel], Any]) -> list[Any]:
+        """Return `action` of each batch's model, or nothing if the states need the device or do not fit."""
+        while self.engine != "device" and self.memory <= self._limit:
+            try:
+                return [action(self._model(data)) for data in self._map.batches]
+            except Unsupported as error:
+                self._widen(error)
+        return []
 
     def _widen(self, error: Unsupported) -> None:
         """Try again with every sample's wires, and after that on the device."""
@@ -117,16 +112,9 @@ class States:
 
     def _model(self, data: Data) -> CircuitModel:
         def unread() -> Readings:
-            source = Source(
-                functools.partial(self._build, self.register),
-                qp.CompilePipeline(),
-                None,
-                qp.measurements.Shots(None),
-                {},
-            )
-            candidate = (
-                self._candidate if self.register.is_mixed else self._candidate._replace(target=PURE_TARGET)
-            )
+            source = bare_source(functools.partial(self._build, self.register))
+            target = self._candidate.target if self.register.is_mixed else PURE_TARGET
+            candidate = self._candidate._replace(target=target)
             return Readings(source, self._options, [lambda *_: candidate])
 
         return self._map.model(data, (self.register, data.type), unread)

@@ -7,7 +7,7 @@ from sklearn.utils import check_consistent_length, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pennylane_qntk.inputs.data import require_same_index
-from pennylane_qntk.inputs.frames import Names, as_frame, column_names, positions_by_name, row_index
+from pennylane_qntk.inputs.frames import Names, as_frame, column_names, column_order, row_index
 from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.support.arrays import Array, finite_array, require_unmasked
 
@@ -52,12 +52,5 @@ def _check_rows(X: Any, data_name: str, **columns: Any) -> None:
 
 def _in_order(table: Any, fitted: Names | None, name: str) -> Any:
     """Return a data frame with its columns in the order of the fit, and anything else as it is."""
-    columns = column_names(table)
-    if columns is None or fitted is None or columns == fitted:
-        return table
-    if positions_by_name(columns, fitted) is None:
-        raise ValueError(
-            f"{name} has the columns {list(columns)}, but the fit had {list(fitted)}. Give it the same "
-            f"columns, or pass {name}.to_numpy() to match them by position."
-        )
-    return table[list(fitted)]
+    must_move = column_order(column_names(table), name, fitted, "the fit")
+    return table[list(fitted)] if fitted and must_move else table

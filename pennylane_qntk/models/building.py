@@ -43,10 +43,9 @@ def held_arrays(subject: Any, trained: bool) -> dict[str, Array]:
     if isinstance(subject, qp.QNode):
         return {}
     arrays = [(name, value) for name, value in subject.named_parameters() if value.requires_grad == trained]
-    return {
-        name: to_numpy(value, name).copy()
-        for name, value in [*arrays, *(() if trained else subject.named_buffers())]
-    }
+    if not trained:
+        arrays += subject.named_buffers()
+    return {name: to_numpy(value, name).copy() for name, value in arrays}
 
 
 def data_place(subject: Any, inputs: Reference | None) -> tuple[int, str]:

@@ -33,9 +33,8 @@ class CircuitModel(Model):
     """
 
     def __init__(self, readings: Readings, call: Call, arguments: Any = (), run: Run | None = None) -> None:
-        super().__init__(
-            call.data, call.weights, call.blocks, readings.context.options, arguments, run or Run()
-        )
+        options = readings.context.options
+        super().__init__(call.data, call.weights, call.blocks, options, arguments, run or Run())
         self.readings, self.call = readings, call
 
     @property
@@ -74,7 +73,7 @@ class CircuitModel(Model):
 
     @property
     def measurement_runs(self) -> int:
-        """One shot shows no variance, so it takes a second run."""
+        """The number of Jacobians that `measure` costs. One shot shows no variance, and needs a second."""
         return 2 if self.readings.source.shots.total_shots == 1 else 1
 
     def workloads(self, data: Data, quantity: Quantity) -> list[Workload]:
@@ -97,9 +96,7 @@ class CircuitModel(Model):
     def jacobian(self, data: Data, weights: Array) -> tuple[Array, Array]:
         if self._runs_forward(data):
             values, units = self.outputs(data, weights), np.eye(self._variables(data))
-            columns = self._evaluate(
-                data, weights, units, outputs=True, beside=values.nbytes, transposes=True
-            )[0]
+            columns = self._evaluate(data, weights, units, outputs=True, beside=values.nbytes)[0]
             return values, np.ascontiguousarray(columns.reshape(len(units), -1).T)
         outputs, gradients = self._evaluate(data, weights, outputs=True, gradients=True)
         return outputs.ravel(), gradients.reshape(-1, gradients.shape[-1])
@@ -117,7 +114,7 @@ class CircuitModel(Model):
         return slopes.reshape(len(slopes), slopes.shape[1] * slopes.shape[2], slopes.shape[3])
 
     def measure(self, data: Data, weights: Array, draws: int = NOISE_DRAWS) -> Measurement:
-        """Take the noise from the counts of one run, through the chain rule as further copies."""
+        """Return ``z`` and ``J``. Draws of their noise come from the counts of the same run."""
         if self.is_exact:
             return Measurement(*self.jacobian(data, weights), None, len(data.rows))
         if self.measurement_runs > 1:
@@ -130,23 +127,14 @@ class CircuitModel(Model):
         return Measurement(*separate_noise(*rows), data.samples)
 
     def error_of_one_shot(self) -> float:
-        options = dataclasses.replace(
-            self.readings.context.options,
-            mitigation=None,
-            seed=0,
-            max_executions=None,
-            executor=None,
-            progress=False,
-        )
-        tossed = CircuitModel(
-            Readings(self.readings.source, options, [coin_tosses.offer_coin_tosses]), self.call
-        )
+        local: dict[str, Any] = {"mitigation": None, "max_executions": None, "executor": None}
+        options = dataclasses.replace(self.readings.context.options, seed=0, progress=False, **local)
+        readings = Readings(self.readings.source, options, [coin_tosses.offer_coin_tosses])
         # The largest inputs usually give the largest derivatives of angles.
         data = self.data.take(np.argsort(np.linalg.norm(self.data.rows, axis=1))[-_TOSSED_SAMPLES:])
-        outputs, gradients = tossed._evaluate(
-            data, self.weights, outputs=True, gradients=True, copies=copies_for(_TOSSED_DRAWS)
-        )
-        draws = separate_noise(outputs, gradients)[2].jacobian_draws
+        tossed, copies = CircuitModel(readings, self.call), copies_for(_TOSSED_DRAWS)
+        results = tossed._evaluate(data, self.weights, outputs=True, gradients=True, copies=copies)
+        draws = separate_noise(*results)[2].jacobian_draws
         return float(np.sqrt(np.mean(draws**2, axis=0).max() * coin_tosses.SHOTS))
 
     def _variables(self, data: Data) -> int:
@@ -167,11 +155,10 @@ class CircuitModel(Model):
         gradients: bool = False,
         copies: int = 1,
         beside: int = 0,
-        transposes: bool = False,
     ) -> tuple[Array, Array]:
         """Allocate the results of a `Task`, and fill them.
 
-        The caller holds `beside` bytes already. If it `transposes`, it wants the directions last in memory.
+        A Jacobian by forward sweeps holds `beside` bytes already, and wants the directions last in memory.
         """
         samples, width, variables = len(data.rows), self.signature.width, self._variables(data)
         count, passes = copies, gradients * (width if cotangents is None else 1)
@@ -182,12 +169,11 @@ class CircuitModel(Model):
             cotangents = np.ascontiguousarray(cotangents).reshape(samples, width)
         size = beside + samples * 8 * count * (outputs * width + passes * variables)
         if size > self.max_memory:
-            self.require_room(
-                size / 8, f"A result for {samples} samples, {width} outputs and {variables} weights"
-            )
+            what = f"A result for {samples} samples, {width} outputs and {variables} weights"
+            self.require_room(size / 8, what)
         shape = (samples, outputs * 1, width)
         # Writing across the directions is slower than transposing later, but needs no second copy.
-        is_across = transposes and 2 * size > self.max_memory
+        is_across = beside > 0 and 2 * size > self.max_memory
         values = np.moveaxis(np.empty((*shape, count)), -1, 0) if is_across else np.empty((count, *shape))
         slopes = np.empty((count, samples, passes, variables))
         rows = np.ascontiguousarray(weights if weights.ndim == 2 else weights[None])
@@ -218,9 +204,10 @@ class CircuitModel(Model):
                     raise ValueError(f"The circuit cannot be differentiated: {error}.") from error
                 readings.forget_engines()
                 raise
-            for whole, filled in zip(task.results, part.results, strict=True) if chosen is not ALL else ():
-                if whole is not None:
-                    whole[:, chosen] = filled
+            if chosen is not ALL:
+                for whole, filled in zip(task.results, part.results, strict=True):
+                    if whole is not None:
+                        whole[:, chosen] = filled
 
 
 def _not_finite(data: Data, sample: int) -> NotFiniteError:

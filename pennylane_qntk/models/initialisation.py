@@ -41,16 +41,13 @@ def draw_weights(model: Model, init: Init, draws: int, seed: int) -> Array:
     model.require_room(2 * draws * count, f"{draws} draws of {count} weights", "Lower draws")
     by_name = init if isinstance(init, Mapping) else {} if init is None else {"": init}
     rules = model.tree.look_up(by_name, "init")
-    defaults = iter(
-        model.default_draws(
-            [block for block, rule in zip(blocks, rules, strict=True) if not rule], draws, seed
-        )
-    )
+    without_rule = [block for block, rule in zip(blocks, rules, strict=True) if not rule]
+    defaults = dict(zip(without_rule, model.default_draws(without_rule, draws, seed), strict=True))
     weights = np.empty((draws, count))
     for block, rule in zip(blocks, rules, strict=True):
         shape, name = (draws, *block.shape), f"init's result for {block.names[0]}"
         if not rule:
-            values = random.uniform(0, math.tau, shape) if (default := next(defaults)) is None else default
+            values = random.uniform(0, math.tau, shape) if (default := defaults[block]) is None else default
         elif (values := finite_array(rule[-1](random, shape), name)).shape != shape:
             raise ValueError(
                 f"{name} has shape {values.shape}. Return the shape that it is given, {shape}, whose first "

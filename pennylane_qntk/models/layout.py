@@ -46,11 +46,11 @@ class Layout(NamedTuple):
 
     def kernel(self, left: Array, right: Array) -> Array:
         """Return the kernel of two Jacobians: for complex outputs, the doubled one."""
-        if self.is_complex and not left.shape[1]:  # a group with no weights
+        if not self.is_complex:
+            return inner_products(left, right)
+        if not left.shape[1]:  # a group with no weights
             return np.zeros((len(left), len(right)), complex)
-        if self.is_complex:
-            return doubled_kernel(self.jacobian(left), self.jacobian(right))
-        return inner_products(left, right)
+        return doubled_kernel(self.jacobian(left), self.jacobian(right))
 
     def unbiased_kernel(self, jacobian: Array, bias: Array | None) -> Array:
         """Return the kernel of a Jacobian with itself, less any `bias` as in `remove_bias`."""
@@ -67,9 +67,8 @@ class Layout(NamedTuple):
         """Return some entries of `unbiased_kernel`, without forming it."""
         jacobian = self.kernel_rows(jacobian)
         # Gathering this many rows at a time takes no more room than the Jacobian.
-        parts = slices(
-            max(len(rows), 1), max(len(jacobian) // 2, _GATHERED_NUMBERS // max(jacobian.shape[1], 1))
-        )
+        step = max(len(jacobian) // 2, _GATHERED_NUMBERS // max(jacobian.shape[1], 1))
+        parts = slices(max(len(rows), 1), step)
         entries = np.concatenate([np.vecdot(jacobian[columns[part]], jacobian[rows[part]]) for part in parts])
         if bias is not None:
             members, blocks = self._kernel_blocks(bias)

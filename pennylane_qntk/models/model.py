@@ -196,12 +196,11 @@ class Model(abc.ABC):
         cotangents = cotangents.reshape(data.samples, -1)
         total = np.zeros((self.weights if directions is None else directions).shape)
         for part in chunks(data.samples, total.nbytes, self.max_memory):
+            batch, factors = data.take(part), cotangents[part]
             if directions is None:
-                total += self.gradients(data.take(part), self.weights, cotangents[part]).sum(0)
+                total += self.gradients(batch, self.weights, factors).sum(0)
             else:
-                total += self.hessian_along(data.take(part), self.weights, directions, cotangents[part]).sum(
-                    1
-                )
+                total += self.hessian_along(batch, self.weights, directions, factors).sum(1)
         return total
 
     def at(self, weights: Array) -> Self:
@@ -219,10 +218,8 @@ class Model(abc.ABC):
         libraries = [library for library in map(library_of, self.originals) if library != "numpy"]
         if libraries[:1] != ["torch"] or not sys.modules["torch"].is_grad_enabled():
             return False
-        return bool(
-            any(map(requiring_gradients, (self.originals, self.arguments, more)))
-            or self.outside_tensors(self.data)
-        )
+        is_passed = any(map(requiring_gradients, (self.originals, self.arguments, more)))
+        return is_passed or bool(self.outside_tensors(self.data))
 
     def read_batch(self, value: Any, name: str) -> Data:
         """Check a further batch, whose samples must be like those of `data`."""
@@ -259,10 +256,13 @@ class Model(abc.ABC):
             return
         total, payers = Cost(), []
         for data, quantity, times in needs:
-            for workload in self.workloads(data, quantity) if data is not None and times else ():
+            if data is None or not times:
+                continue
+            for workload in self.workloads(data, quantity):
                 for engine, samples in workload.shares():
                     total += engine.sample_cost(workload.request, samples).times(times * samples)
-                    payers += [] if engine.is_exact else [(workload.readings.context, engine.is_remote)]
+                    if not engine.is_exact:
+                        payers.append((workload.readings.context, engine.is_remote))
         for context, is_remote in payers:
             context.require_budget(total.shots + total.calibration_shots, is_remote)
 

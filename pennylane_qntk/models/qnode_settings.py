@@ -65,14 +65,8 @@ def _device_key(device: Any) -> Hashable:
         backends = inner.backend, dict(inner.backend.options.items()), inner.compile_backend
         return _content_key((backends, inner.run_args, inner.transpile_args))
     if family == "qiskit.remote":
-        return _content_key(
-            (
-                inner.backend,
-                inner.compile_backend,
-                compat.runtime_keywords(inner),
-                compat.transpile_arguments(inner),
-            )
-        )
+        options = compat.runtime_keywords(inner), compat.transpile_arguments(inner)
+        return _content_key((inner.backend, inner.compile_backend, options))
     return family
 
 

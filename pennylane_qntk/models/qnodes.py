@@ -45,9 +45,8 @@ class QNodeBuilder:
         readings = self._cache.get(call, data_varies, unread)
         if self._cache.fallback is not None:
             readings.fallbacks.append(self._cache.fallback)
-        return CircuitModel(
-            readings, call, arguments, Run(readings.calibrations if self._continues else None)
-        )
+        run = Run(readings.calibrations if self._continues else None)
+        return CircuitModel(readings, call, arguments, run)
 
     def _refuse_second_batch(self, model: CircuitModel, call: Call) -> None:
         """Refuse a second batch of samples, which would be taken for weights or for a constant.
@@ -58,12 +57,10 @@ class QNodeBuilder:
         samples = len(call.data.rows)
         if samples < 2 or not model.signature.shape:
             return
-        lengths = {
-            name: _length(value)
-            for name, value in call.slots.items()
-            if self._binder.argnums is None or name not in call.trained
-        }
-        suspects = [name for name in lengths if lengths[name] == samples]
+        declared = [] if self._binder.argnums is None else call.trained
+        suspects = [
+            name for name in call.slots if name not in declared and _length(call.slots[name]) == samples
+        ]
         if suspects and model.readings.first.plain_run[0].batch_size is not None:
             raise ValueError(
                 f"{' and '.join(suspects)} and the data, {call.data_name}, have {samples} rows each, and the "

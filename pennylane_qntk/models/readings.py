@@ -1,5 +1,6 @@
 """Reads a circuit as often as its branches need, and finds the reading that holds for each sample."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -108,9 +109,8 @@ class Readings:
                 if reading is not None and reading.is_random:
                     holds = np.zeros(len(left), bool)
                 else:
-                    holds = engine.chain_rule.holds_for(
-                        data.rows[left], weights[left] if len(weights) > 1 else weights
-                    )
+                    their_weights = weights[left] if len(weights) > 1 else weights
+                    holds = engine.chain_rule.holds_for(data.rows[left], their_weights)
                 holds[0] |= reading is not None
                 if holds.any():
                     yield engine, left[holds]
@@ -119,17 +119,14 @@ class Readings:
     def _read(
         self, call: Call, data: Data, sample: int, weights: Array, order: int, method: int
     ) -> tuple[Engine, Reading]:
+        """Read the circuit at one `sample`, build its engine, and keep that for the samples to come."""
+        point = data, sample, weights[sample % len(weights)]
+        read_as_needed = functools.partial(
+            read, order=order, first_method=method, data_varies=self.data_varies
+        )
+
         def ready(candidate: EngineCandidate) -> tuple[Engine, Reading]:
-            point = data, sample, weights[sample % len(weights)]
-            reading = read(
-                self.source,
-                call,
-                candidate.target,
-                *point,
-                order=order,
-                first_method=method,
-                data_varies=self.data_varies,
-            )
+            reading = read_as_needed(self.source, call, candidate.target, *point)
             with alone_in_pennylane():
                 return candidate.build(reading.program), reading
 

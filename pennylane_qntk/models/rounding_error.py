@@ -42,9 +42,8 @@ class RoundingError:
         lengths = np.sqrt(np.einsum("ap,ap->p", self._jacobian, self._jacobian))
         is_idle = lengths <= min(cut, longest)
         if self._model.is_exact:
-            for column in np.flatnonzero(
-                ~is_idle & (lengths <= min(_DOUBTFUL_COLUMN * lengths.max(), longest))
-            ):
+            is_doubtful = lengths <= min(_DOUBTFUL_COLUMN * lengths.max(), longest)
+            for column in np.flatnonzero(is_doubtful & ~is_idle):
                 is_idle[column] = not self._is_real(np.eye(1, len(lengths), int(column))[0])
         return is_idle
 
@@ -53,9 +52,8 @@ class RoundingError:
         model, slopes = self._model, np.einsum("ap,p->a", self._jacobian, direction)
         row = int(np.abs(slopes).argmax())
         sample, output = divmod(row, self._outputs.shape[1])
-        weights = (
-            model.weights + min(_TRIAL_CHANGE * self._unit / abs(slopes[row]), _LONGEST_TRIAL) * direction
-        )
+        step = min(_TRIAL_CHANGE * self._unit / abs(slopes[row]), _LONGEST_TRIAL)
+        weights = model.weights + step * direction
         data = model.data.take(slice(sample, sample + 1))
         change = model.outputs(data, weights)[output] - self._outputs[sample, output]
         expected = self._jacobian[row] @ (weights - model.weights)

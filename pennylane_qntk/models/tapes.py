@@ -34,7 +34,7 @@ class TapeTransform(qp.transforms.core.Transform):
         return self.on_model(*args, **options)
 
     def __get__(self, *_: Any) -> Self:
-        """With this method, ``help`` shows the transform as a function with its signature."""
+        """Return the transform. Having this method makes ``help`` show it as a function."""
         return self
 
 
@@ -54,6 +54,7 @@ def tape_transform(compute: Computation, runs: Runs) -> Callable[[Function], Fun
 
 
 def _split_tape(tape: Any, compute: Computation, runs: Runs) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+    """Return the tapes that `compute` would run, and the function that finishes it from their results."""
     if not tape.trainable_params:
         raise ValueError("The tape has no trainable parameters. Set tape.trainable_params.")
     source = tape_source(tape)

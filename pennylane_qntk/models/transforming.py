@@ -13,6 +13,7 @@ Settings = ParamSpec("Settings")
 Result = TypeVar("Result", covariant=True)
 # A QNode or a torch module.
 Subject = Callable[..., Any]
+_NAMES_AND_DOCSTRING = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 class Verb(Protocol[Settings, Result]):
@@ -61,9 +62,7 @@ def transform(subject: Subject | None, compute: Callable[..., Any], options: Any
     keywords = {name: p for name, p in wanted.parameters.items() if p.kind is p.KEYWORD_ONLY}
     clashes = [name for name in keywords if name in builder.signature.parameters]
 
-    @functools.wraps(
-        builder.function, assigned=("__module__", "__name__", "__qualname__", "__doc__"), updated=()
-    )
+    @functools.wraps(builder.function, assigned=_NAMES_AND_DOCSTRING, updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:
         for name in clashes:
             if name in kwargs and name not in builder.signature.bind_partial(*args).arguments:
@@ -79,12 +78,7 @@ def transform(subject: Subject | None, compute: Callable[..., Any], options: Any
         with model.run:
             return compute(model, **given)
 
-    parameters = sorted(
-        [
-            *builder.signature.parameters.values(),
-            *(keywords[name] for name in keywords if name not in clashes),
-        ],
-        key=lambda p: p.kind,
-    )
+    added = [keywords[name] for name in keywords if name not in clashes]
+    parameters = sorted([*builder.signature.parameters.values(), *added], key=lambda p: p.kind)
     transformed.__signature__ = wanted.replace(parameters=parameters)  # type: ignore[attr-defined]
     return transformed

@@ -28,12 +28,8 @@ class WeightBatches:
     ) -> Iterator[Array]:
         """Cut `weights` into parts that fit in memory, with their Jacobians and `extra` numbers for each."""
         copies = (1 + self._model.jacobians_held()) * self._width if with_jacobians else 1
-        for part in chunks(
-            len(weights),
-            8 * (extra + self._data.rows.size + copies * self._data.samples * weights.shape[1]),
-            self._model.max_memory,
-            _CHUNK_BYTES,
-        ):
+        numbers = extra + self._data.rows.size + copies * self._data.samples * weights.shape[1]
+        for part in chunks(len(weights), 8 * numbers, self._model.max_memory, _CHUNK_BYTES):
             yield weights[part]
             progress.advance(part.stop - part.start)
 
@@ -87,11 +83,8 @@ class WeightBatches:
         """Return the results of `measure`, which go by sample. `extras` start with the axes ``(S, N)``."""
         data = self._data
         # Where one vector makes a large batch by itself, copying it for each sample would only cost time.
-        if not (
-            self._model.is_exact
-            and data.samples >= _MANY_SAMPLES
-            and data.samples * weights.shape[1] >= _MANY_NUMBERS
-        ):
+        is_large = data.samples >= _MANY_SAMPLES and data.samples * weights.shape[1] >= _MANY_NUMBERS
+        if not (is_large and self._model.is_exact):
             # The loop below meets the same fault, and names the sample by its row in the user's data.
             with contextlib.suppress(NotFiniteError):
                 tiled = data._replace(rows=np.tile(data.rows, (len(weights), 1)))

@@ -15,7 +15,7 @@ import torch
 from pennylane_qntk.engines.options import SeedlessKeywords, takes_options
 from pennylane_qntk.nn.observables import fewest_qubits, pauli_observables
 from pennylane_qntk.nn.quantum_layer import QuantumLayer
-from pennylane_qntk.support.checks import magnitude, one_of, positive_number, whole_number
+from pennylane_qntk.support.checks import instance_of, magnitude, one_of, positive_number, whole_number
 
 _DEFAULT_WIDTH, _DEFAULT_DEPTH = 16, 2
 # More features than this share qubits, or a table with 30 columns would ask for 30.
@@ -197,8 +197,7 @@ class HybridLayer(torch.nn.Module):
 
     def expectations(self, inputs: Any) -> Any:
         """Return ``q``. It refuses samples of another length, which a feature map might cut or repeat."""
-        if not isinstance(inputs, torch.Tensor):
-            raise TypeError(f"inputs must be a tensor, got {type(inputs).__name__}. Use torch.as_tensor.")
+        instance_of(inputs, "inputs", torch.Tensor, "Use torch.as_tensor", "a tensor")
         if inputs.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"inputs has shape {tuple(inputs.shape)}, but in_features={self.in_features}. "

@@ -19,7 +19,7 @@ from pennylane_qntk.results.history import History, Record, record_bytes
 from pennylane_qntk.results.view import View
 from pennylane_qntk.support.arrays import Array, copied, to_numpy
 from pennylane_qntk.support.blas import inner_products, quiet_blas
-from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.checks import instance_of, one_of, whole_number
 from pennylane_qntk.support.compat import device_stream
 from pennylane_qntk.support.memory import TooLarge, chunks
 from pennylane_qntk.theory.spectrum import Spectrum, factoring_entries
@@ -79,8 +79,7 @@ class KernelMonitor:
         log: Callable[[dict[str, float], int], Any] | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"model must be a torch module, got {model!r}. Put a QNode in a QuantumLayer.")
+        instance_of(model, "model", torch.nn.Module, "Put a QNode in a QuantumLayer", "a torch module")
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch optimiser or None, got a {type(optimizer).__name__}.")
         if not callable(loss):

@@ -10,6 +10,7 @@ from torch import Tensor
 from pennylane_qntk.engines.options import Keywords, Options, takes_options
 from pennylane_qntk.models.layers.forward import current_weights, quantum_forward
 from pennylane_qntk.nn.portable import PortableQNode
+from pennylane_qntk.support.checks import instance_of
 
 
 class QuantumLayer(qp.qnn.TorchLayer):
@@ -47,8 +48,7 @@ class QuantumLayer(qp.qnn.TorchLayer):
         init_method: Callable[..., Any] | dict[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        if not isinstance(qnode, qp.QNode):
-            raise TypeError(f"qnode must be a QNode, got {qnode!r}. Decorate it with @qp.qnode(device).")
+        instance_of(qnode, "qnode", qp.QNode, "Decorate it with @qp.qnode(device)")
         if fixed := sorted({"inputs", "argnums"} & set(options)):
             raise TypeError(
                 f"QuantumLayer takes no {fixed[0]}=: its data is the argument {self.input_arg!r}, and its "

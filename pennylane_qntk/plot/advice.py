@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pennylane_qntk.plot.canvas import axis_or_new, require_result
+from pennylane_qntk.plot.canvas import axis_or_new
 from pennylane_qntk.results.comparison import Comparison
 from pennylane_qntk.results.report import Report
+from pennylane_qntk.support.checks import instance_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ def report(report: Report, *, ax: "Axes | None" = None) -> "Axes":
         report: The result of `diagnose`.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    require_result(report, "report", Report, "pq.diagnose")
+    instance_of(report, "report", Report, "Make one with pq.diagnose")
     ax = axis_or_new(ax)
     modes = np.arange(1, report.rank + 1)
     handles: list = ax.plot(modes, report.eigenvalues, "o-", markersize=4, label="eigenvalue")
@@ -44,7 +45,7 @@ def comparison(comparison: Comparison, *, ax: "Axes | None" = None) -> "Axes":
         comparison: The result of `compare`.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    require_result(comparison, "comparison", Comparison, "pq.compare")
+    instance_of(comparison, "comparison", Comparison, "Make one with pq.compare")
     ax = axis_or_new(ax)
     for candidate in comparison.candidates:
         mean, error = candidate.curve

@@ -1,8 +1,9 @@
-"""What the figures share: the axis, the check of their argument, and the marker of a curve."""
+"""What the figures share: the axis, and the marker of a curve."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pennylane_qntk.support.arrays import Array
+from pennylane_qntk.support.checks import instance_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,17 +17,8 @@ def axis_or_new(ax: "Axes | None") -> "Axes":
         import matplotlib.pyplot as plt
 
         return plt.subplots(layout="constrained")[1]
-    if not isinstance(ax, Axes):
-        raise TypeError(f"ax must be one matplotlib axis, got {type(ax).__name__}. Pass one such as axes[0].")
+    instance_of(ax, "ax", Axes, "Pass one such as axes[0]", "one matplotlib axis")
     return ax
-
-
-def require_result(value: Any, name: str, kind: type, verb: str) -> None:
-    """Refuse a `value` that is not the `kind` of result which `verb` returns."""
-    if not isinstance(value, kind):
-        raise TypeError(
-            f"{name} must be a {kind.__name__}, got {type(value).__name__}. Make one with {verb}."
-        )
 
 
 def marker_for(steps: Array) -> str:

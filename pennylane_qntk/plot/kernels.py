@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pennylane_qntk.plot.canvas import axis_or_new, marker_for, require_result
+from pennylane_qntk.plot.canvas import axis_or_new, marker_for
 from pennylane_qntk.results.history import History
 from pennylane_qntk.support import checks
 from pennylane_qntk.support.arrays import Array, to_numpy
+from pennylane_qntk.support.checks import instance_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,7 +54,7 @@ def eigenvalues(history: History, *, ax: "Axes | None" = None) -> "Axes":
         history: A `History`.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    require_result(history, "history", History, "pq.train")
+    instance_of(history, "history", History, "Make one with pq.train")
     values = to_numpy(history.eigenvalues, "history.eigenvalues")
     is_nonzero = values > _ZERO_EIGENVALUE * values.max(axis=1, keepdims=True, initial=0)
     values = np.where(is_nonzero, values, np.nan)[:, is_nonzero.any(axis=0)]
@@ -82,7 +83,7 @@ def kernel_entries(
         entries: ``(row, column)`` pairs. By default, up to three on the diagonal and the three between those.
         ax: The axis to draw on. By default, that of a new figure.
     """
-    require_result(history, "history", History, "pq.train")
+    instance_of(history, "history", History, "Make one with pq.train")
     if entries is None:
         rows = np.unique(np.linspace(0, math.prod(history.outputs.shape[1:]) - 1, 3).astype(int)).tolist()
         entries = [(row, row) for row in rows] + list(itertools.combinations(rows, 2))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pennylane_qntk.plot.canvas import axis_or_new, marker_for, require_result
+from pennylane_qntk.plot.canvas import axis_or_new, marker_for
 from pennylane_qntk.results.forecast import Forecast
 from pennylane_qntk.results.history import History
 from pennylane_qntk.support.arrays import Array, finite_array, to_numpy
-from pennylane_qntk.support.checks import whole_number
+from pennylane_qntk.support.checks import instance_of, whole_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +47,7 @@ def loss(
     if history is not None:
         if isinstance(history, Forecast):
             raise TypeError("history must be a History, got Forecast. Pass it as forecasts=.")
-        require_result(history, "history", History, "pq.train")
+        instance_of(history, "history", History, "Make one with pq.train")
         losses = to_numpy(history.loss, "history.loss")
         known = np.flatnonzero(np.isfinite(losses))
         if len(known):
@@ -79,12 +79,9 @@ def _labelled(forecasts: Any) -> list[tuple[str, Forecast]]:
         labelled = [(f"forecast {number}", forecast) for number, forecast in enumerate(forecasts, 1)]
     else:
         labelled = [("forecast", forecasts)]
+    what = "a Forecast, or a list or dict of them"
     for _, forecast in labelled:
-        if not isinstance(forecast, Forecast):
-            raise TypeError(
-                f"forecasts must be a Forecast, or a list or dict of them, got {type(forecast).__name__}. "
-                "Make one with pq.forecast."
-            )
+        instance_of(forecast, "forecasts", Forecast, "Make one with pq.forecast", what)
     return labelled
 
 

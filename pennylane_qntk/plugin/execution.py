@@ -17,7 +17,7 @@ from pennylane_qntk.circuits.errors import Refused, Unsupported
 from pennylane_qntk.circuits.fingerprint import Opaque
 from pennylane_qntk.circuits.parameters import peek
 from pennylane_qntk.circuits.randomness import has_random_template
-from pennylane_qntk.circuits.source import Source
+from pennylane_qntk.circuits.source import bare_source
 from pennylane_qntk.engines.options import Options
 from pennylane_qntk.engines.simulator.offers import simulator
 from pennylane_qntk.inputs.binding import Call
@@ -186,7 +186,7 @@ def _compile(structure: TapeStructure, device: Any, data: Data, weights: Array) 
             raise Unsupported("a broadcast parameter was not recognised")
         return sample, False
 
-    source = Source(build, qp.CompilePipeline(), device, tape.shots, {})
+    source = bare_source(build, tape.shots, device)
     block = Block(0, weights.shape, names=("trained",))
     call = Call({"fixed": None, "trained": block}, 2, "fixed", data.take(slice(1)).copy(), weights, [block])
     readings = Readings(source, Options(progress=False), [lambda *_: simulator("qntk.qubit runs on it")])

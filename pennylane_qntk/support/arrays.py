@@ -34,12 +34,8 @@ def _library_of_class(kind: type) -> str:
 def is_tensor(value: Any, library: str | None = None) -> bool:
     """Whether `value` is an array of torch or JAX, or of that one `library`."""
     actual = library_of(value)
-    return (
-        actual != "numpy"
-        and library in (None, actual)
-        and hasattr(value, "shape")
-        and hasattr(value, "dtype")
-    )
+    is_of_library = actual != "numpy" and library in (None, actual)
+    return is_of_library and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 class ArrayType(NamedTuple):
@@ -124,7 +120,7 @@ def _needs_converting_by_item(values: Sequence[Any]) -> bool:
     return any(
         _needs_converting_by_item(item)
         if isinstance(item, list | tuple)
-        else library_of(item) == "torch" or np.ma.isMaskedArray(item) or _tracing_library(item)
+        else library_of(item) == "torch" or np.ma.isMaskedArray(item) or tracing_library(item)
         for item in values
         if type(item) is not float
     )
@@ -138,7 +134,7 @@ def require_unmasked(value: Any, name: str) -> None:
 
 def require_concrete(value: Any, name: str) -> None:
     """Refuse a value that autograd or JAX is tracing."""
-    if library := _tracing_library(value):
+    if library := tracing_library(value):
         raise TypeError(
             f"{name} is being traced by {library}, but results are differentiable only with torch, and "
             "cannot be compiled. Pass the weights as torch tensors with requires_grad=True, or make this "
@@ -146,7 +142,8 @@ def require_concrete(value: Any, name: str) -> None:
         )
 
 
-def _tracing_library(value: Any) -> str | None:
+def tracing_library(value: Any) -> str | None:
+    """Return the name of the library that is tracing `value`, if autograd or JAX is."""
     if type(value).__module__.startswith("autograd."):
         return "autograd (qp.grad)"
     jax = sys.modules.get("jax")

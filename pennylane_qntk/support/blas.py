@@ -34,9 +34,7 @@ def quiet_blas(multiplications: int) -> Iterator[None]:
 def inner_products(left: Array, right: Array) -> Array:
     """Return ``left @ right.T``."""
     multiplications = left.size * len(right)
-    if (
-        multiplications not in _LIMITED_MULTIPLICATIONS
-    ):  # even an idle context costs more than a small product
+    if multiplications not in _LIMITED_MULTIPLICATIONS:  # an idle context costs more than a small product
         return left @ right.T
     with quiet_blas(multiplications):
         return left @ right.T

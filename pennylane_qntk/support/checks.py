@@ -103,6 +103,20 @@ def whole_number(value: Any, name: str, *, minimum: int = 1) -> int:
     return int(value)
 
 
+def different_sizes(value: Any, name: str) -> list[int]:
+    """Return `value` as a list of whole numbers, of which at least two differ."""
+    sizes = [whole_number(size, name) for size in np.ravel(value)]
+    if len(set(sizes)) < 2:
+        raise ValueError(f"{name} must list at least two different {name}, got {value!r}.")
+    return sizes
+
+
+def instance_of(value: Any, name: str, kind: type, fix: str, what: str = "") -> None:
+    """Refuse a `value` that is no `kind`. The error calls that `what`, or else by the name of the class."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {what or f'a {kind.__name__}'}, got {type(value).__name__}. {fix}.")
+
+
 def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
     """Refuse a `value` that is not among the `allowed`."""
     if np.ndim(value) or value not in allowed:

@@ -54,12 +54,8 @@ def is_library(module: str | None) -> bool:
 
 def user_line(error: BaseException | None = None) -> tuple[str, int]:
     """Return the innermost line of the user's code that `error` passed through, or that is running now."""
-    frames = (
-        [*traceback.walk_tb(error.__traceback__)][::-1]
-        if error
-        else traceback.walk_stack(inspect.currentframe())
-    )
-    for frame, line in frames:
+    running = traceback.walk_stack(inspect.currentframe())
+    for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]) if error else running:
         if not is_library(frame.f_globals.get("__name__")):
             return frame.f_code.co_filename, line
     return "", 0

@@ -44,7 +44,7 @@ def _register(**actions: Callable[[], object]) -> None:
 
 
 def _cached_property_locks() -> Iterator[Any]:
-    """Up to Python 3.11, each cached property has one lock for all the instances of its class."""
+    """Yield the lock that each cached property of this package has, up to Python 3.11."""
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "pennylane_qntk"]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     for member in (member for owner in classes for member in vars(owner).values()):

@@ -18,7 +18,7 @@ def default_limit() -> int:
 
 
 def require(needed: int, limit: int, what: str, fix: str = "Pass fewer samples") -> None:
-    """Raise `TooLarge` if `what` has `needed` more bytes than `limit`."""
+    """Raise `TooLarge` if the bytes `needed` for `what` exceed `limit`."""
     if needed > limit:
         raise TooLarge(
             f"{what} needs {readable(needed)}, but max_memory is {readable(limit)}. "
@@ -38,8 +38,9 @@ def chunks(count: int, bytes_each: int, limit: int, most_bytes: int = 1 << 26) -
 
 
 def readable(size: int) -> str:
+    """Return a number of bytes as text, such as ``1.5 GiB``."""
     units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
     power = max(int(size).bit_length() - 1, 0) // 10
-    return (
-        f"{size / 1024**power:.4g} {units[power]}" if power < len(units) else f"2^{size.bit_length() - 1} B"
-    )
+    if power >= len(units):
+        return f"2^{size.bit_length() - 1} B"
+    return f"{size / 1024**power:.4g} {units[power]}"

@@ -10,6 +10,8 @@ from pennylane_qntk.support import compat
 
 
 class QNodePickler(cloudpickle.Pickler):
+    """Pickles functions by value, and a Lightning device without its state."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, qp.devices.Device) and vars(value).get(compat.LIGHTNING_STATE) is not None:
             # Lightning keeps its last state in C++, and allocates a new one when it has none.

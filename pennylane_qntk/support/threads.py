@@ -50,7 +50,7 @@ def _pool() -> ThreadPoolExecutor:
 
 @functools.cache
 def _main_thread_stand_in() -> ThreadPoolExecutor:
-    """Apart from the pool, which other callers may keep busy."""
+    """Return the thread that works in place of the main one. Other callers may keep the pool busy."""
     return ThreadPoolExecutor(1, "pennylane-qntk-main")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.engines.options import SeedlessKeywords, takes_options
 from pennylane_qntk.models.initialisation import Init, new_seed
-from pennylane_qntk.support.checks import whole_number
+from pennylane_qntk.support.checks import different_sizes
 from pennylane_qntk.theory.estimates import ConcentrationScan, ExponentialLaw
 from pennylane_qntk.transforms.ensemble import ensemble
 
@@ -42,9 +42,7 @@ def concentration_scan(
     >>> round(pq.concentration_scan(build, [2, 4, 6], draws=5000, seed=0).gradient.factor.value, 1)
     0.5
     """
-    checked = [whole_number(size, "sizes") for size in np.ravel(sizes)]
-    if len(set(checked)) < 2:
-        raise ValueError(f"sizes must list at least two different sizes, got {sizes!r}.")
+    checked = different_sizes(sizes, "sizes")
     random = None if seed is None else np.random.default_rng(new_seed(seed))
     ensembles = []
     for size in checked:

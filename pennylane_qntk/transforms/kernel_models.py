@@ -18,6 +18,7 @@ from pennylane_qntk.models.weight_batches import WeightBatches
 from pennylane_qntk.results.history import History
 from pennylane_qntk.support.arrays import Array, copied
 from pennylane_qntk.support.blas import inner_products
+from pennylane_qntk.support.checks import instance_of
 from pennylane_qntk.support.pickling import dumps
 from pennylane_qntk.support.progress import Progress
 
@@ -176,10 +177,7 @@ class PathKernel(TangentKernel):
         kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        if not isinstance(history, History):
-            raise TypeError(
-                f"history must be a History, got {type(history).__name__}. Record one with pq.train."
-            )
+        instance_of(history, "history", History, "Record one with pq.train")
         super().__init__(model, *args, kwargs=kwargs, **options)
         form, is_held = history.view.tree, self._points is not None
         if is_held and not isinstance(form.structure, dict):

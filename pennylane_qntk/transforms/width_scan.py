@@ -3,14 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from pennylane_qntk.support.checks import one_of, whole_number
-from pennylane_qntk.theory.ensembles.width import (
-    FEWEST_DRAWS,
-    WidthScan,
-    meta_kernel_sizes,
-)
+from pennylane_qntk.support.checks import different_sizes, one_of, whole_number
+from pennylane_qntk.theory.ensembles.width import FEWEST_DRAWS, WidthScan, meta_kernel_sizes
 from pennylane_qntk.theory.estimates import PowerLaw
 
 
@@ -48,9 +42,7 @@ def width_scan(
             f"build must make a model from a width, got {type(build).__name__}. Pass a function such as "
             "lambda width: pq.nn.HybridLayer(2, 1, width)."
         )
-    sizes = [whole_number(width, "widths") for width in np.ravel(widths)]
-    if len(set(sizes)) < 2:
-        raise ValueError(f"widths must list at least two different widths, got {widths!r}.")
+    sizes = different_sizes(widths, "widths")
     draws = whole_number(draws, "draws", minimum=FEWEST_DRAWS)
     one_of(meta_kernel, "meta_kernel", (False, True))
 
@@ -65,11 +57,8 @@ def width_scan(
         if not meta_kernel:
             return WidthScan(kurtosis, None, None, tuple(ensembles))
         absolute, relative = zip(*meta_sizes, strict=True)
-        return WidthScan(
-            kurtosis,
-            PowerLaw(sizes, absolute, "meta-kernel size"),
-            PowerLaw(sizes, relative, "relative meta-kernel size"),
-            tuple(ensembles),
-        )
+        size = PowerLaw(sizes, absolute, "meta-kernel size")
+        relative_size = PowerLaw(sizes, relative, "relative meta-kernel size")
+        return WidthScan(kurtosis, size, relative_size, tuple(ensembles))
 
     return scan

@@ -26,9 +26,8 @@ def _derivatives(rows: Rows, order: int) -> Callable[[Any], Any]:
     model, width = rows.model, rows.model.signature.width
 
     def on_host(weights: Any) -> Array:
-        flat = np.asarray(weights, np.float64).reshape(
-            -1, count := weights.shape[-1]
-        )  # vmap adds leading axes
+        count = weights.shape[-1]
+        flat = np.asarray(weights, np.float64).reshape(-1, count)  # vmap adds leading axes
         data = rows.point(None, flat, len(flat))[0]
         if order < 2:
             result = model.jacobian(data, flat)[1] if order else model.outputs(data, flat)

@@ -27,9 +27,8 @@ class _Derivative(torch.autograd.Function):
         is_shared = len(weights) == 1 or weights.stride(0) == 0
         flat = to_numpy(weights[0] if is_shared else weights, "weights")
         arrays = [v if v is None else to_numpy(v, "a gradient") for v in vectors]
-        return torch.from_numpy(rows.derivative(features, flat, len(weights), arrays)).to(
-            weights.device, weights.dtype
-        )
+        result = rows.derivative(features, flat, len(weights), arrays)
+        return torch.from_numpy(result).to(weights.device, weights.dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -51,9 +50,8 @@ class _Derivative(torch.autograd.Function):
             gradients[1] = joined[:, rows.features :] if wanted[1] else None
         for operand in range(len(vectors)):
             if wanted[2 + operand]:
-                gradients[2 + operand] = derivative(
-                    rows, features, weights, *pull_back(vectors, operand, incoming)
-                )
+                pulled = pull_back(vectors, operand, incoming)
+                gradients[2 + operand] = derivative(rows, features, weights, *pulled)
         return None, *gradients
 
     @staticmethod
@@ -62,12 +60,12 @@ class _Derivative(torch.autograd.Function):
         rows.follows_features |= moves[0] is not None
         changes = [(operand, move) for operand, move in enumerate(moves[2:]) if move is not None]
         if moves[0] is not None or moves[1] is not None:
-            pairs = zip((features, weights), moves[:2], strict=True)
-            parts = [
-                torch.zeros_like(value) if move is None else move
-                for value, move in pairs
+            pairs = [
+                (value, move)
+                for value, move in zip((features, weights), moves, strict=False)
                 if value is not None
             ]
+            parts = [torch.zeros_like(value) if move is None else move for value, move in pairs]
             changes.append((POINT, torch.cat(parts, dim=1)))
         terms = [derivative(rows, features, weights, *push_forward(vectors, *change)) for change in changes]
         return functools.reduce(torch.add, terms)
@@ -92,9 +90,8 @@ def _as_more_rows(rows: Rows, copies: int, tensors: Sequence[Any], axes: Sequenc
     """Evaluate `copies` of the batch at once. Each tensor has them along its axis, or is the same in all."""
 
     def folded(tensor: Tensor, axis: int | None) -> Tensor:
-        return (tensor.expand(copies, *tensor.shape) if axis is None else tensor.movedim(axis, 0)).flatten(
-            0, 1
-        )
+        stacked = tensor.expand(copies, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        return stacked.flatten(0, 1)
 
     flat = [t if t is None else folded(t, axis) for t, axis in zip(tensors, axes, strict=True)]
     return _Derivative.apply(rows, *flat).unflatten(0, (copies, -1))
@@ -122,9 +119,8 @@ class _Guard(torch.autograd.Function):
 
 def derivative(rows: Rows, features: Tensor | None, weights: Tensor, *vectors: Tensor | None) -> Tensor:
     """Return the derivative that `vectors` name, in torch's graph."""
-    if (
-        order(vectors) == HIGHEST_ORDER
-    ):  # torch's own hvp differentiates it once more, but only in its vectors
+    # Only the point is guarded: torch's own hvp differentiates once more, but in the vectors alone.
+    if order(vectors) == HIGHEST_ORDER:
         features, weights = (t if t is None else _Guard.apply(t, rows.refusal) for t in (features, weights))
     return _Derivative.apply(rows, features, weights, *vectors)
 
@@ -151,10 +147,7 @@ class _KnownGradients(Rows):
 
 def linked_jacobian(model: Model, data: Data, given: Any = None) -> Tensor:
     """Return the Jacobian as a function of the user's weights. `given` is a second batch as passed."""
-    originals, jacobian = (
-        model.originals,
-        model.jacobian(data, model.weights)[1],
-    )
+    originals, jacobian = model.originals, model.jacobian(data, model.weights)[1]
     if model.arguments is None:
         message = "The kernel of a tape is not differentiable. Transform the QNode instead."
         return refusing(model.convert(jacobian), requiring_gradients(originals), message)

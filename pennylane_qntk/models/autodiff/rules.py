@@ -82,20 +82,22 @@ class Rows:
             raise NotImplementedError(self.refusal)
         spoilt = [~np.isfinite(v).all(axis=1) for v in vectors if v is not None and not np.isfinite(v).all()]
         if spoilt:
-            result = self.derivative(
-                features, weights, rows, [v if v is None else np.where(np.isfinite(v), v, 0) for v in vectors]
-            )
+            cleaned = [v if v is None else np.where(np.isfinite(v), v, 0) for v in vectors]
+            result = self.derivative(features, weights, rows, cleaned)
             result[np.any(spoilt, axis=0)] = np.nan
             return result
         data, skipped = self.point(features, weights, rows)
-        model, cotangents, directions = self.model, vectors[0], [v[None, :, skipped:] for v in vectors[1:]]  # type: ignore[index]
+        model, cotangents = self.model, vectors[0]
+        directions = [v[None, :, skipped:] for v in vectors[1:]]  # type: ignore[index]
         if cotangents is not None:
-            along = model.hessian_along(data, weights, directions[0], cotangents)[0] if directions else None
-            gradients = model.gradients(data, weights, cotangents) if along is None else along
+            if directions:
+                gradients = model.hessian_along(data, weights, directions[0], cotangents)[0]
+            else:
+                gradients = model.gradients(data, weights, cotangents)
             return np.hstack([np.zeros((rows, skipped)), gradients]) if skipped else gradients
-        if len(directions) == 2:
-            along = model.hessian_along(data, weights, directions[0])[0]
-            return np.vecdot(along.reshape(rows, -1, along.shape[-1]), directions[1].swapaxes(0, 1))
-        return (
-            model.tangents(data, weights, *directions) if directions else model.outputs(data, weights)
-        ).reshape(rows, -1)
+        if not directions:
+            return model.outputs(data, weights).reshape(rows, -1)
+        if len(directions) == 1:
+            return model.tangents(data, weights, directions[0]).reshape(rows, -1)
+        along = model.hessian_along(data, weights, directions[0])[0]
+        return np.vecdot(along.reshape(rows, -1, along.shape[-1]), directions[1].swapaxes(0, 1))

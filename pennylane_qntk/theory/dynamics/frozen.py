@@ -177,8 +177,4 @@ def slopes_along_modes(spectrum: Spectrum, test_matrix: Array | None) -> Array |
 
 
 def require_frozen(frozen: Any) -> None:
-    if not isinstance(frozen, FrozenDynamics):
-        raise TypeError(
-            f"frozen must be a FrozenDynamics, got {type(frozen).__name__}. Build one with "
-            "FrozenDynamics.from_jacobian."
-        )
+    checks.instance_of(frozen, "frozen", FrozenDynamics, "Build one with FrozenDynamics.from_jacobian")

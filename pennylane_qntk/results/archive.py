@@ -126,9 +126,8 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
     """Read an array after counting its bytes, since NumPy allocates whatever shape a header claims."""
     npy = np.lib.format
     with archive.open(name) as member:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        )
+        is_short = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
         shape, _, dtype = read_header(member)
         size = sum(map(len, iter(lambda: member.read(_CHUNK_BYTES), b"")))
     if not dtype.hasobject and size != math.prod(shape) * max(dtype.itemsize, 1):

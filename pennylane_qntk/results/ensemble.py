@@ -25,12 +25,8 @@ from pennylane_qntk.training.learning_rates import one_rate
 from pennylane_qntk.training.losses import squared_loss
 
 ENTRIES = ("all", "diagonal", "trace")
-
-
 # Running sums, their temporaries and the result each hold a copy of the tensor.
 _COPIES = 20
-
-
 # The objects that make up one member of a forecast take as much room as this many numbers.
 _MEMBER_NUMBERS = 250
 
@@ -77,16 +73,13 @@ class Ensemble:
 
     def outputs(self) -> JointMoments:
         """Return the mean of the untrained outputs, in the model's shape, and their covariance ``(M, M)``."""
-        rows = self.n_outputs
-        self._model.require_room(
-            rows * (6 * self.draws + 6 * rows), f"The covariance of {rows} outputs", "Lower draws"
-        )
+        rows, what = self.n_outputs, f"The covariance of {self.n_outputs} outputs"
+        self._model.require_room(rows * (6 * self.draws + 6 * rows), what, "Lower draws")
         with self._running(self._batches, [(self._data, "outputs", self._repeats * self.draws)]) as chunks:
             outputs = [[self._batches.outputs(chunk) for _ in range(self._repeats)] for chunk in chunks]
         mean, covariance = joint_moments(*np.concatenate(outputs, axis=1))
-        return JointMoments(
-            self._converted(Estimate(*map(self._layout.outputs, mean))), self._converted(covariance)
-        )
+        mean = Estimate(*map(self._layout.outputs, mean))
+        return JointMoments(self._converted(mean), self._converted(covariance))
 
     def kernel(self, entries: str = "all") -> Moments:
         """Return the mean and spread of ``K``.
@@ -149,10 +142,8 @@ class Ensemble:
         numbers = total * (modes + 5 * self.draws) + _MEMBER_NUMBERS * self.draws
         numbers += (self.draws + 4 * total) * self.n_weights
         self._model.require_room(numbers, what, "Lower draws or pass fewer samples")
-        batches, start_members = (
-            WeightBatches(model, data),
-            with_own_kernels if kernel == "own" else with_mean_kernel,
-        )
+        batches = WeightBatches(model, data)
+        start_members = with_own_kernels if kernel == "own" else with_mean_kernel
         with self._running(batches, []) as chunks:
             starts = start_members(map(batches.jacobians, chunks), descent, rank_tolerance)  # type: ignore[arg-type]
         descent.require_stable(np.concatenate([spectrum.eigenvalues[:1] for spectrum, _, _ in starts]))
@@ -164,9 +155,8 @@ class Ensemble:
 
     def check_kernel(self) -> None:
         """Raise what would stop `kernel`, a faulty ``init`` or the budget, without running a circuit."""
-        self._model.require_budget(
-            (self._data, "jacobian", self._repeats * len(self._drawn()) * self._model.measurement_runs)
-        )
+        jacobians = self._repeats * len(self._drawn()) * self._model.measurement_runs
+        self._model.require_budget((self._data, "jacobian", jacobians))
 
     @contextlib.contextmanager
     def _running(self, batches: WeightBatches, needs: list[Any], extra: int = 0) -> Iterator[Iterator[Array]]:
@@ -179,15 +169,11 @@ class Ensemble:
         one_of(entries, "entries", ENTRIES)
         rows, is_whole, sums = self.n_outputs, entries == "all", RunningMoments()
         size = rows ** (order + 1) if is_whole else rows
-        directions = (
-            0 if order == 1 else min(rows, self.n_weights) if is_whole else rows // len(self._data.rows)
-        )
-        slopes = 3 * directions * rows * self.n_weights
-        what = f"The moments of {size} entries"
+        directions = min(rows, self.n_weights) if is_whole else rows // self._data.samples
+        slopes = (order - 1) * 3 * directions * rows * self.n_weights
         held = (self.draws + rows * (self._model.jacobians_held() + order)) * self.n_weights
-        self._model.require_room(
-            _COPIES * size + slopes + held, what, 'Pass fewer samples or entries="diagonal"'
-        )
+        what, fix = f"The moments of {size} entries", 'Pass fewer samples or entries="diagonal"'
+        self._model.require_room(_COPIES * size + slopes + held, what, fix)
         runs = self._repeats * self.draws
         jacobians = runs * (self._model.measurement_runs if order == 1 else self._repeats)
         needs = [(self._data, "jacobian", jacobians), (self._data, "hessian_along", (order - 1) * runs)]
@@ -202,8 +188,9 @@ class Ensemble:
             return self._batches.kernel_diagonals(weights)
         jacobians, biases = self._batches.jacobians_and_bias(weights)
         kernels = stacked_products(jacobians, jacobians)
-        for kernel, bias in () if biases is None else zip(kernels, biases, strict=True):
-            self._layout.remove_bias(kernel, bias)
+        if biases is not None:
+            for kernel, bias in zip(kernels, biases, strict=True):
+                self._layout.remove_bias(kernel, bias)
         return kernels
 
     def _meta_kernels(self, weights: Array, is_whole: bool) -> Array:

@@ -51,11 +51,9 @@ class EnsembleForecast:
     def _moments(self, t: Any, read: Callable[[FrozenDynamics, Any], Array], layout: Layout) -> JointMoments:
         times, rows = self.members[0].descent.times(t), layout.rows
         flat = np.atleast_1d(times)
-        self._view.require_room(
-            2 * len(flat) * rows * (rows + 1) + 5 * len(self.members) * rows,
-            f"The covariance of {rows} outputs at {len(flat)} steps",
-            "Ask for fewer steps, or take the outputs from members",
-        )
+        numbers = 2 * len(flat) * rows * (rows + 1) + 5 * len(self.members) * rows
+        what = f"The covariance of {rows} outputs at {len(flat)} steps"
+        self._view.require_room(numbers, what, "Ask for fewer steps, or take the outputs from members")
         means, covariances = np.empty((2, len(flat), rows)), np.empty((2, len(flat), rows, rows))
         step, is_dominated = self._steps_in_block(len(self.members) * rows), False
         for start in range(0, len(flat), step):
@@ -86,8 +84,9 @@ class EnsembleForecast:
 
 
 def _one_draw_dominates(outputs: Array) -> bool:
-    """A Gaussian draw lies five standard deviations out once in two million; heavy tails go far beyond."""
+    """Whether one draw holds far more of the variance than a Gaussian one would."""
     squares = np.sum((outputs - outputs.mean(0)) ** 2, axis=1)
     total = squares.sum()
     is_rounding = total <= _ROUNDING * max(np.sum(outputs**2), outputs.size)
+    # A Gaussian draw lies five standard deviations out once in two million; heavy tails go far beyond.
     return bool(not is_rounding and squares.max() > total * (0.1 + 25 / len(outputs)))

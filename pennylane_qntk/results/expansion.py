@@ -15,7 +15,7 @@ from pennylane_qntk.support.arrays import Array, device_for_doubles, library_of
 
 
 class Terms(NamedTuple):
-    """Shapes ``(M,)``, ``(M, P)`` and ``(P, M, P)``."""
+    """The coefficients of an expansion, shapes ``(M,)``, ``(M, P)`` and ``(P, M, P)``."""
 
     outputs: Any
     jacobian: Any
@@ -107,6 +107,5 @@ class Expansion:
             )
 
     def __repr__(self) -> str:
-        return (
-            f"<Expansion of order {self.order}: outputs {self._view.train.shape}, {len(self._start)} weights>"
-        )
+        shape, count = self._view.train.shape, len(self._start)
+        return f"<Expansion of order {self.order}: outputs {shape}, {count} weights>"

@@ -17,8 +17,10 @@ _WORKING_COPIES, _TIME_COPIES = 4, 3
 
 
 class Forecast:
-    """How training will go. Each method takes a step ``t``, ``math.inf`` for the limit, or a sequence of
-    those, which adds a leading axis to the result.
+    """How training will go.
+
+    Each method takes a step ``t``, ``math.inf`` for the limit, or a sequence of those, which adds a leading
+    axis to the result.
 
     Attributes:
         inputs: The settings and derivatives that it was made from, and that `save` stores.
@@ -76,9 +78,8 @@ class Forecast:
     def _times(self, t: Any, numbers: int) -> Array:
         """Return checked times, if there is room for this many `numbers` at each."""
         count = len(t) if isinstance(t, list | tuple | range) else math.prod(getattr(t, "shape", ()))
-        self.view.require_room(
-            count * (numbers + _TIME_COPIES), f"A forecast at {count} steps", "Ask for fewer"
-        )
+        what = f"A forecast at {count} steps"
+        self.view.require_room(count * (numbers + _TIME_COPIES), what, "Ask for fewer")
         times: Array = self.dynamics.descent.times(t)
         table = self.dynamics.working_entries(np.atleast_1d(times))
         what, fix = 'theory="dqntk" before its limit', "Ask for math.inf or pass fewer samples"
@@ -99,13 +100,8 @@ class Forecast:
         return result
 
     def __repr__(self) -> str:
-        floor = self.loss_floor
-        end = (
-            " at the start, with no known limit"
-            if math.isnan(floor)
-            else f" to {floor:.4g}; {self.reliability()}"
-        )
-        return (
-            f"<Forecast: kernel of rank {self.rank} on {math.prod(self._layout.shape)} outputs, "
-            f"loss {self.dynamics.loss(0):.4g}{end}>"
-        )
+        floor, outputs, loss = self.loss_floor, math.prod(self._layout.shape), self.dynamics.loss(0)
+        start = f"<Forecast: kernel of rank {self.rank} on {outputs} outputs, loss {loss:.4g}"
+        if math.isnan(floor):
+            return f"{start} at the start, with no known limit>"
+        return f"{start} to {floor:.4g}; {self.reliability()}>"

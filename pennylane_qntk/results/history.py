@@ -80,9 +80,8 @@ class History:
         shape = self.records[0].jacobian.shape
         with quiet_blas(shape[0] * shape[1] * min(shape)):
             if self.records[0].bias is not None:
-                self._require_room(
-                    2, "Factoring", "With shots, the eigenvalues need it. Train on fewer samples"
-                )
+                fix = "With shots, the eigenvalues need it. Train on fewer samples"
+                self._require_room(2, "Factoring", fix)
                 values = np.empty((len(self.records), min(shape)))
                 for row, record in zip(values, self.records, strict=True):
                     row[:] = np.linalg.eigvalsh(self._kernel(record))[::-1][: len(row)]
@@ -99,12 +98,8 @@ class History:
     def kernel_entries(self, entries: Sequence[tuple[int, int]]) -> UserArray:
         """Return the kernel's ``(row, column)`` entries at each record, shape ``(records, len(entries))``."""
         pairs, size = np.asarray(entries), self._layout.rows
-        if (
-            pairs.ndim != 2
-            or pairs.shape[1] != 2
-            or pairs.dtype.kind not in "iu"
-            or not (abs(pairs + 0.5) < size).all()
-        ):
+        are_pairs = pairs.shape[1:] == (2,) and pairs.dtype.kind in "iu"
+        if not (are_pairs and ((-size <= pairs) & (pairs < size)).all()):
             raise ValueError(f"entries must list (row, column) pairs below {size}, got {entries!r}.")
         count, is_complex = len(self.records), self._layout.is_complex
         what = f"{len(pairs)} entries at {count} records"
@@ -124,11 +119,8 @@ class History:
 
     def _record(self, step: int) -> Record:
         last = self.records[-1].step
-        wanted = (
-            whole_number(step, "step", minimum=-last - 1) % (last + 1)
-            if step < 0
-            else whole_number(step, "step", minimum=0)
-        )
+        wanted = whole_number(step, "step", minimum=-last - 1 if step < 0 else 0)
+        wanted += last + 1 if wanted < 0 else 0
         position = min(int(np.searchsorted(self.steps, wanted)), len(self.steps) - 1)
         if self.steps[position] != wanted:
             raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 from pennylane_qntk.circuits.reader import METHODS
 from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.models.model import Workload
-from pennylane_qntk.results.table import as_html
+from pennylane_qntk.results.table import as_html, as_text
 from pennylane_qntk.support.checks import positive_number
 from pennylane_qntk.support.fallbacks import Fallback
 from pennylane_qntk.support.memory import readable
@@ -64,6 +64,7 @@ class Plan:
         readings = [workload.readings for workload in workloads]
         candidates = [each.selection.candidate for each in readings]
         slowest = max(candidates, key=lambda candidate: candidate.name != "compiled", default=None)
+        reasons = map(str, itertools.chain(fallbacks, *(each.fallbacks for each in readings)))
         return cls(
             engine=slowest.name if slowest else "torch",
             reason=slowest.reason if slowest else "the module has no quantum layers",
@@ -75,9 +76,7 @@ class Plan:
             shots=cost.shots + cost.calibration_shots,
             jobs=cost.jobs,
             memory=memory + cost.memory,
-            fallbacks=tuple(
-                dict.fromkeys(map(str, itertools.chain(fallbacks, *(each.fallbacks for each in readings))))
-            ),
+            fallbacks=tuple(dict.fromkeys(reasons)),
             **more,
         )
 
@@ -93,7 +92,7 @@ class Plan:
         return max(2, math.ceil((self._one_shot_error() / precision) ** 2))
 
     def __repr__(self) -> str:
-        return "\n".join(["Plan", *(f"  {name:<9}{text}" for name, text in self._rows())])
+        return as_text("Plan", self._rows())
 
     def _repr_html_(self) -> str:
         return as_html("Plan", self._rows())

@@ -98,10 +98,7 @@ class Report:
             *rows,
             ("idle weights", _listed(self.idle_weights)),
             ("redundant weights", _listed(self.redundant_weights)),
-            (
-                "frozen kernel",
-                f"stable below rate {limit:.3g}, fastest at {fastest:.3g}",
-            ),
+            ("frozen kernel", f"stable below rate {limit:.3g}, fastest at {fastest:.3g}"),
         ]
 
     def _training_rows(self) -> list[tuple[str, str]]:

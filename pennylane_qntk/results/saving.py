@@ -76,10 +76,9 @@ def load(
         if not is_same_name and not (has_own_loss and callable(loss)):
             raise ValueError(f"loss={loss!r} is not what {path} was made with. Give only a loss of your own.")
     try:
-        if kind == "Forecast":
-            forecast = _forecast(_ADDED_IN_VERSION_2 | content, loss, limit)
-        else:
+        if kind != "Forecast":
             return _history(content, limit) if kind == "History" else Report(**content)
+        forecast = _forecast(_ADDED_IN_VERSION_2 | content, loss, limit)
     except (LookupError, TypeError, ValueError) as error:
         if has_own_loss and isinstance(error, ValueError):
             raise
@@ -141,9 +140,8 @@ def _forecast_content(forecast: Forecast) -> dict[str, Any]:
     weights: dict[str, Any] = {"weights": inputs.weights, "rescaling": None}
     if inputs.scales is not None:
         weights = {"weights": 0 * inputs.weights, "rescaling": (inputs.weights, inputs.scales)}
-    return (
-        _view_content(forecast.view) | _named(inputs, _FORECAST) | _named(inputs.rule, _RULE) | loss | weights
-    )
+    fields = _named(inputs, _FORECAST) | _named(inputs.rule, _RULE)
+    return _view_content(forecast.view) | fields | loss | weights
 
 
 def _forecast(content: dict[str, Any], loss: Any, max_memory: int) -> Forecast:

@@ -25,9 +25,8 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, test: Data | None = None) -> Self:
-        return cls(
-            model.layout(model.data), test and model.layout(test), model.convert, model.tree, model.max_memory
-        )
+        layouts = model.layout(model.data), test and model.layout(test)
+        return cls(*layouts, model.convert, model.tree, model.max_memory)
 
     @property
     def rows(self) -> int:

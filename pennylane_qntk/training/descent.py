@@ -44,9 +44,9 @@ def measure_gradient(
     model: Model, objective: Objective, weights: Array, batch: Batch, with_jacobian: bool
 ) -> tuple[Measurement, Array]:
     """Return a measurement on a `batch` of the model's data, and the gradient of its loss."""
-    data, objective = (
-        (model.data, objective) if batch is ALL else (model.data.take(batch), objective.of_batch(batch))
-    )
+    data = model.data
+    if batch is not ALL:
+        data, objective = data.take(batch), objective.of_batch(batch)
     if with_jacobian:
         measured = model.measure(data, weights)
         # Not BLAS, whose threads would spin on the cores that the next step needs.

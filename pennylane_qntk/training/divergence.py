@@ -22,7 +22,10 @@ class DivergenceWatch:
         self._bad: deque[int] = deque(maxlen=_BAD_STEPS)
 
     def has_diverged(self, step: int, loss: float, weights: Array) -> bool:
-        """Note the next step. It is bad if the loss rose, and the weights leapt or all gain is lost."""
+        """Record the next step, and return whether the loss has blown up or too many steps were bad.
+
+        A step is bad if the loss rose, and either the weights leapt or all gain is lost.
+        """
         if not step:
             self._first, self._weights, self._update = loss, weights, 0 * weights
         before, update = self._losses[-1] if step else loss, weights - self._weights

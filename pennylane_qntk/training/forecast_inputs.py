@@ -63,18 +63,18 @@ class ForecastInputs:
         if not has_closed_form(self.loss, self.rule):
             objective = objective_of(self.loss, self.loss_library, self.targets, layout, lambda: self.outputs)
             return SteppedDynamics(self.jacobian, self.outputs, objective, self.rule, **self._shared)
-        if self.theory == "hessian":
-            return HessianDynamics(
-                self.jacobian, self.curvature, self.outputs, self.targets, **self._settings
-            )
         if self.theory == "frozen":
             return self.frozen
-        return CorrectedDynamics(
-            self.frozen, *map(self._along_modes, (self.derivatives, self.test_derivatives))
-        )
+        if self.theory == "dqntk":
+            derivatives = map(self._along_modes, (self.derivatives, self.test_derivatives))
+            return CorrectedDynamics(self.frozen, *derivatives)
+        return HessianDynamics(self.jacobian, self.curvature, self.outputs, self.targets, **self._settings)
 
     def _along_modes(self, derivatives: Array | None) -> Array | None:
-        """Another machine's SVD can give the modes other signs, or mix those of equal eigenvalue."""
+        """Turn derivatives along `directions` into those along the modes of the frozen kernel.
+
+        Another machine's SVD can give the modes other signs, or mix those of equal eigenvalue.
+        """
         modes = self.frozen.spectrum.require_weight_vectors().T
         if derivatives is None or self.directions is None or np.array_equal(modes, self.directions):
             return derivatives

@@ -116,9 +116,8 @@ class SteppedDynamics(LinearDynamics):
         objective, outputs = self._objective, self._outputs
         if not is_quadratic(objective.value, outputs):
             return None
-        changes = np.array([objective.gradient(outputs + error) for error in errors]) - objective.gradient(
-            outputs
-        )
+        gradients = np.array([objective.gradient(outputs + error) for error in errors])
+        changes = gradients - objective.gradient(outputs)
         start = quadratic_bias(objective.value, outputs, errors, shares)
         return _NoiseDescent(self._rule, self._curvature, changes @ self._slopes, shares, start)
 
@@ -245,22 +244,13 @@ class _NoiseDescent:
     """
 
     def __init__(self, rule: SGD, curvature: Array, forces: Array, shares: Array, start: float) -> None:
-        self._rule, self._curvature, self._forces, self._shares = (
-            rule.without_pull(),
-            curvature,
-            forces,
-            shares,
-        )
+        self._rule, self._curvature = rule.without_pull(), curvature
+        self._forces, self._shares = forces, shares
         self._positions = self._velocities = np.zeros(forces.shape)
         self._biases = [start]
 
     def __call__(self, times: Array) -> Array:
-        path = descend(
-            self._rule,
-            self._positions,
-            lambda at, _: self._forces + at @ self._curvature,
-            state=self._velocities,
-        )
+        path = descend(self._rule, self._positions, self._gradients, state=self._velocities)
         for _ in range(len(self._biases), int(times[times < math.inf].max(initial=0)) + 1):
             self._positions, self._velocities = next(path)
             self._biases.append(self._bias_at(self._positions))
@@ -270,6 +260,9 @@ class _NoiseDescent:
     def _limit(self) -> float:
         inverse = np.linalg.pinv(self._curvature + np.diag(self._rule.decay), hermitian=True)
         return self._bias_at(-self._forces @ inverse)
+
+    def _gradients(self, positions: Array, _: Batch) -> Array:
+        return self._forces + positions @ self._curvature
 
     def _bias_at(self, positions: Array) -> float:
         changes = np.vecdot(positions, self._forces + positions @ self._curvature / 2)

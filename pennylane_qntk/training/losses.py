@@ -75,9 +75,7 @@ def read_targets(model: Model, loss: Any, y: Any, order: int) -> tuple[Array | N
             try:
                 objective = objective_of(loss, library, targets, layout, lambda: outputs)
             except ValueError as error:
-                if (
-                    error.__cause__ is None
-                ):  # it ran, but is not finite at the stand-ins, which it need not be
+                if error.__cause__ is None:  # it ran, and need not be finite at the stand-ins
                     return targets, library
                 raise
             if order > 1:
@@ -183,9 +181,8 @@ class _UserLoss(Objective):
     def of_batch(self, batch: Batch) -> Self:
         is_by_sample = np.shape(self.targets)[:1] == self.shape[:1]
         shape = (len(np.arange(self.shape[0])[batch]), *self.shape[1:])
-        return dataclasses.replace(
-            self, targets=self.targets[batch] if is_by_sample else self.targets, shape=shape
-        )
+        targets = self.targets[batch] if is_by_sample else self.targets
+        return dataclasses.replace(self, targets=targets, shape=shape)
 
 
 class _AutogradLoss(_UserLoss):
@@ -211,9 +208,8 @@ class _TorchLoss(_UserLoss):
         return importlib.import_module("torch")
 
     def _function(self, outputs: Any) -> Any:
-        return self.loss(
-            outputs.reshape(self.shape), None if self.targets is None else self._torch.tensor(self.targets)
-        )
+        targets = None if self.targets is None else self._torch.tensor(self.targets)
+        return self.loss(outputs.reshape(self.shape), targets)
 
     def value(self, outputs: Array) -> float:
         return float(self._function(self._torch.tensor(outputs)).item())

@@ -93,9 +93,8 @@ class SGD(Optimizer):
         """
         scales = np.ones(len(start)) if self.scales is None else self.scales
         settings = self.momentum * (scales > 0), self.nesterov & (scales > 0), scales**2 * self.decay
-        return SGD(
-            self.largest_rate, *settings, scales * self.penalty_gradient(start), scales * self.velocity
-        )
+        pull, velocity = scales * self.penalty_gradient(start), scales * self.velocity
+        return SGD(self.largest_rate, *settings, pull, velocity)
 
     def without_pull(self) -> "SGD":
         """Return the rule that the difference of two runs follows."""
@@ -126,8 +125,7 @@ class SGD(Optimizer):
         """Return how much one step shrinks each mode of a loss of this Hessian, in ascending order."""
         size = len(curvature)
         displacements, velocities = np.hsplit(np.eye(2 * size), 2)
-        after = self.without_pull().step(
-            displacements, displacements @ curvature, velocities * (not self.is_plain)
-        )
+        velocities = velocities * (not self.is_plain)
+        after = self.without_pull().step(displacements, displacements @ curvature, velocities)
         # A mode has two roots, of which the larger lasts.
         return np.sort(np.abs(np.linalg.eigvals(np.hstack(after))))[size:]

@@ -58,10 +58,9 @@ def without_broadcasting(loss: Any, targets: Array, layout: Layout) -> Array:
     if not targets.shape or (targets.shape == shape and 1 not in shape and not is_integer):
         return targets
     outputs, is_broadcast = layout.outputs(np.linspace(0.25, 0.75, layout.rows)), False
-    candidates = [
-        *_reshaped(targets, shape),
-        *(_reshaped(targets.astype(float), shape) if is_integer else ()),
-    ]
+    candidates = list(_reshaped(targets, shape))
+    if is_integer:
+        candidates += _reshaped(targets.astype(float), shape)
     for candidate in candidates:
         operations = _operations(loss, outputs, candidate)
         if operations is None:

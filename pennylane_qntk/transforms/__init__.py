@@ -1,1 +1,1 @@
-"""What users call: bind the arguments, pick an engine, hand arrays to the theory."""
+"""The verbs that users call. Each asks a `Model` for derivatives, and hands them to the theory."""

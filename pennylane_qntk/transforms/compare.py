@@ -23,6 +23,7 @@ from pennylane_qntk.support.progress import Progress
 from pennylane_qntk.theory import Estimate
 from pennylane_qntk.theory.dynamics import advice
 from pennylane_qntk.theory.dynamics.descent import Loss
+from pennylane_qntk.theory.ensembles.moments import mean_of
 from pennylane_qntk.training.descent import descend, measure_gradient
 from pennylane_qntk.training.losses import squared_loss
 from pennylane_qntk.training.objectives import Batch, SquaredError
@@ -49,6 +50,8 @@ class _OfTask(Protocol):
 
 
 class _Draw(NamedTuple):
+    """What is forecast from one start."""
+
     curve: Array
     alignment: float
     effective_rank: float
@@ -116,15 +119,20 @@ def compare(
 
         # One seed for all, so that an ansatz's figures do not depend on what it is listed with.
         seed = int(np.random.default_rng(checked.seed).integers(2**63))
+
+        def options_of(draw: int) -> Any:
+            return options if checked.seed is None else {**options, "seed": seed + 1 + draw}
+
         runs, candidates = {}, []
         for name, starter in starters.items():  # a fault in the last must not waste the circuits of the first
             with _naming(name):
                 starts = map(starter, [X] * draws, [np.random.default_rng(seed)] * draws)
                 first = next(starts)
                 runs[name] = itertools.chain([first], starts), first.run(checked_plan, options)
-        for name, run in runs.items():
+        for name, (starts_of_one, cost) in runs.items():
             with _naming(name):
-                candidates.append(_candidate(name, *run, forecast, options, seed))
+                drawn = [start.run(forecast, options_of(k)) for k, start in enumerate(starts_of_one)]
+                candidates.append(_candidate(name, drawn, cost))
         candidates.sort(key=lambda candidate: (candidate.loss.value, candidate.n_weights))
         return Comparison(candidates=tuple(candidates), steps=times, warmup=real_steps, draws=draws)
 
@@ -167,30 +175,15 @@ def _forecast(y: Any, loss: Loss, warmup: int, times: Array, model: Model) -> _D
             *_, (weights, _) = descend(optimizer, model.weights, gradient, [ALL] * warmup)
         moved = Diagnosis(model.at(weights), y, loss, None, has_advice=False)
         # A kernel that has grown must not make the forecast itself unstable.
-        frozen = moved.frozen(
-            min(start.recommended, 0.9 * frozen.descent.stability_limit(moved.spectrum.eigenvalues))
-        )
+        stable_rate = 0.9 * frozen.descent.stability_limit(moved.spectrum.eigenvalues)
+        frozen = moved.frozen(min(start.recommended, stable_rate))
     is_real = times < len(losses)
     curve = np.r_[np.array(losses)[times[is_real]], frozen.loss(times[~is_real] - len(losses))]
     return _Draw(curve, start.alignment, advice.effective_rank(start.spectrum.eigenvalues), start.recommended)
 
 
-_Starter = Callable[[Any, np.random.Generator], _Start]
-
-
-def _candidate(
-    name: str,
-    starts: Iterator[_Start],
-    cost: Plan,
-    forecast: Callable[[Model], _Draw],
-    options: Any,
-    seed: int,
-) -> Candidate:
-    """Forecast every start of one ansatz, and average."""
-    drawn = []
-    for index, start in enumerate(starts):
-        seeded = options if options.get("seed") is None else options | {"seed": seed + 1 + index}
-        drawn.append(start.run(forecast, seeded))
+def _candidate(name: str, drawn: list[_Draw], cost: Plan) -> Candidate:
+    """Average the forecasts of one ansatz."""
     curves, alignments, effective_ranks, rates = zip(*drawn, strict=True)
     return Candidate(
         name=name,
@@ -207,11 +200,12 @@ def _candidate(
 
 
 def _mean(draws: Any) -> Estimate:
-    mean, error = np.mean(draws, 0), np.std(draws, 0, ddof=1) / math.sqrt(len(draws))
+    mean, error = mean_of(np.array(draws))
     return Estimate(mean, error) if mean.ndim else Estimate(float(mean), float(error))
 
 
-def _starter(name: str, ansatz: Any, inputs: Any) -> _Starter:
+def _starter(name: str, ansatz: Any, inputs: Any) -> Callable[[Any, np.random.Generator], _Start]:
+    """Return the function that draws one start of an ansatz, given the data and a generator."""
     if isinstance(ansatz, tuple | list) and len(ansatz) == 2 and isinstance(ansatz[0], qp.QNode):
         return functools.partial(_qnode_start, ansatz[0], ansatz[1], inputs)
     if callable(ansatz) and not isinstance(ansatz, qp.QNode) and not hasattr(ansatz, "parameters"):

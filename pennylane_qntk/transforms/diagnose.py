@@ -77,8 +77,7 @@ def require_room(model: Model, has_targets: bool) -> None:
     numbers = (2 + model.jacobians_held()) * rows * weights
     if has_targets and model.uses_shifts:
         numbers += _probed_samples(model) * rows // len(model.data.rows) * weights**2
-    what = f"A report on {rows} outputs and {weights} weights"
-    model.require_room(numbers, what)
+    model.require_room(numbers, f"A report on {rows} outputs and {weights} weights")
 
 
 def _probed_samples(model: Model) -> int:
@@ -228,6 +227,5 @@ class Diagnosis:
         reliable_steps = departure.reliable_steps()
         if target >= frozen.loss(0):  # nothing to count, so judge the way to the default target
             target = advice.default_target(frozen)
-        return "lazy" if advice.is_lazy(
-            frozen, departure, reliable_steps, target
-        ) else "not lazy", reliable_steps
+        is_lazy = advice.is_lazy(frozen, departure, reliable_steps, target)
+        return "lazy" if is_lazy else "not lazy", reliable_steps

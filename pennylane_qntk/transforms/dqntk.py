@@ -50,19 +50,16 @@ def _dqntk(model: Model, *, x_test: Any = None, contract: Sequence[Any] | None =
 
 def _contract(model: Model, data: Any, jacobians: list[Array], first: Any, second: Any, third: Any) -> Array:
     """Return ``H_a[J_b, J_c]``. An axis with a vector is summed with it, to length one."""
-    left, right = (
-        J if v is None else (v @ J)[None] for J, v in ((jacobians[0], second), (jacobians[-1], third))
-    )
+    left = jacobians[0] if second is None else (second @ jacobians[0])[None]
+    right = jacobians[-1] if third is None else (third @ jacobians[-1])[None]
     if len(left) > len(right):
         return _contract(model, data, jacobians, first, third, second).swapaxes(1, 2)
     weights = left.shape[1]
     directions = left if len(left) <= weights else np.eye(weights)
-    slopes = (
-        model.hessian_along(data, model.weights, directions)
-        if first is None
-        else model.total_gradient(data, first, directions)[:, None]
-    )
-    slopes = slopes.swapaxes(0, 1)
+    if first is None:
+        slopes = model.hessian_along(data, model.weights, directions).swapaxes(0, 1)
+    else:
+        slopes = model.total_gradient(data, first, directions)[None]
     if directions is not left:
         with quiet_blas(int(slopes.size * len(left))):
             slopes = left @ slopes
@@ -70,7 +67,7 @@ def _contract(model: Model, data: Any, jacobians: list[Array], first: Any, secon
 
 
 def _contract_doubled(model: Model, data: Any, jacobians: list[Array], vectors: list[Any]) -> Array:
-    """The doubled tensor is the real one with ``T`` on its first axis and ``conj(T)`` on the others."""
+    """Return `_contract` for complex outputs: the real tensor, with each axis doubled by its unit."""
     # Each axis is kept, or contracted with the real and the imaginary part of a vector in turn.
     parts_by_axis: list[list[tuple[complex, Any]]] = []
     for vector, unit in zip(vectors, META_KERNEL_UNITS, strict=True):

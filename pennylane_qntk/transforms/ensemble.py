@@ -76,8 +76,7 @@ def ensemble(
             return LastLayerDraws(subject, inputs, draws, draws_seed).preactivations()
 
         model.data = data
-        return Ensemble(
-            model, draws, functools.partial(draw_weights, model, init, draws, draws_seed), preactivations
-        )
+        draw = functools.partial(draw_weights, model, init, draws, draws_seed)
+        return Ensemble(model, draws, draw, preactivations)
 
     return transform(subject, compute, {**options, "seed": seed})

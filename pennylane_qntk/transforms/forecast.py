@@ -71,9 +71,8 @@ def forecast(
     >>> future.train([0, 1, math.inf]).round(3).tolist()
     [[0.0], [0.05], [0.1]]
     """
-    rates = LearningRates(
-        learning_rate, {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
-    )
+    settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
+    rates = LearningRates(learning_rate, settings)
     loss = checked_loss(loss)
     one_of(theory, "theory", THEORIES)
     one_of(flow, "flow", (False, True))
@@ -118,8 +117,10 @@ def forecast(
 def _measured_inputs(model: Model, scales: Array | None) -> dict[str, Any]:
     """Return what a forecast keeps of a measurement. Of the Jacobian's noise, that is only the floor."""
     measured = model.measure(model.data, model.weights)
-    for jacobian in () if scales is None else (measured.jacobian, *(measured.noise or ())[1:2]):
-        jacobian *= scales
+    if scales is not None:  # in place, since the memory holds no second copy
+        measured.jacobian[...] *= scales
+        if measured.noise is not None:
+            measured.noise.jacobian[...] *= scales
     kept = {"outputs": measured.outputs, "jacobian": measured.jacobian, "noise_floor": measured.noise_floor()}
     if measured.noise is not None:
         kept |= {"output_errors": measured.noise.outputs, "error_shares": measured.noise.shares}
@@ -140,17 +141,15 @@ def _add_derivatives(inputs: ForecastInputs, model: Model, test: Data | None) ->
         inputs.directions = directions = inputs.frozen.spectrum.require_weight_vectors().T
 
         def along_modes(data: Data) -> Array:
-            return np.multiply(
-                slopes := model.hessian_along(data, weights, directions * scales), scales, out=slopes
-            )
+            slopes = model.hessian_along(data, weights, directions * scales)
+            return np.multiply(slopes, scales, out=slopes)
 
         inputs.derivatives, inputs.test_derivatives = along_modes(model.data), test and along_modes(test)
 
 
 def _require_room(theory: str, is_stepped: bool, view: View, model: Model) -> None:
-    weights, training_rows = len(model.weights), view.train.rows
-    test_rows = view.test.rows if view.test else 0
-    rows, modes = training_rows + test_rows, min(training_rows, weights)
+    weights, training_rows, rows = len(model.weights), view.train.rows, view.rows
+    test_rows, modes = rows - training_rows, min(training_rows, weights)
     kept = rows * (weights + _VECTORS) + test_rows * modes
     further = {
         "frozen": is_stepped * (4 * training_rows * modes + 4 * weights * modes + 16 * modes**2),

@@ -42,10 +42,8 @@ def _with_errors(model: Model, layout: Layout) -> tuple[Array, Array]:
     jacobian, spread = np.empty(shape), np.empty(shape)
     sample_bytes = 8 * model.jacobians_held(ERROR_DRAWS) * width * (shape[1] + 1)
     for part in chunks(data.samples, sample_bytes, model.max_memory, most_bytes=model.max_memory):
-        measured, rows = (
-            model.measure(data.take(part), model.weights, ERROR_DRAWS),
-            slice(part.start * width, part.stop * width),
-        )
+        measured = model.measure(data.take(part), model.weights, ERROR_DRAWS)
+        rows = slice(part.start * width, part.stop * width)
         jacobian[rows], spread[rows] = measured.jacobian, measured.jacobian_errors()
     return jacobian, spread
 

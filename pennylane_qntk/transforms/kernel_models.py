@@ -50,16 +50,13 @@ class TangentKernel:
     ) -> None:
         self.model, self._options = model, options
         self._transformed = transform(model, self._kernel, options)
-        self._keep_arguments(
-            args, kwargs or {}, copied
-        )  # an optimiser may go on to change the arrays in place
+        self._keep_arguments(args, kwargs or {}, copied)  # an optimiser may change the arrays in place
         self._position, self._data_name = data_place(model, options.get("inputs", AUTO))
         self._constants, held = held_arrays(model, trained=False), held_arrays(model, trained=True)
         # For each array of weights, its values at every point that the mean runs over: by name if the model
         # holds them, else in the order of their `_paths` in the trained arguments.
-        self._points: dict[str, Array] | list[Array] | None = {
-            name: held[name][None] for name in held
-        } or None
+        points = {name: array[None] for name, array in held.items()}
+        self._points: dict[str, Array] | list[Array] | None = points or None
         self._paths: list[tuple[Any, ...]] | None = None
 
     def _keep_arguments(self, args: Any, kwargs: Any, change: Callable[[Any], Any]) -> None:
@@ -125,7 +122,7 @@ class TangentKernel:
         return np.hstack([points[k].reshape(len(points[k]), -1) for k in order], dtype=float)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Nothing in it changes, so scikit-learn's clones share it, its traces and its device."""
+        """Return itself. Nothing in it changes, so scikit-learn's clones share its traces and device."""
         return self
 
     def __getstate__(self) -> bytes:

@@ -65,8 +65,6 @@ def _operator(model: Model, *, x2: Any = None) -> LinearOperator:
 def _real_rows_product(model: Model, left: Data, right: Data, vector: Array) -> Array:
     """Return ``J_left J_right^T vector``."""
     if vector.dtype.kind == "c":
-        real, imaginary = (
-            _real_rows_product(model, left, right, part) for part in (vector.real, vector.imag)
-        )
-        return real + 1j * imaginary
+        real = _real_rows_product(model, left, right, vector.real)
+        return real + 1j * _real_rows_product(model, left, right, vector.imag)
     return model.tangents(left, model.weights, model.total_gradient(right, np.array(vector))[None])[0]

@@ -34,14 +34,11 @@ def _qntk(split: Any, rates: LearningRates | None, errors: bool, model: Model, *
         model.require_error_bars()
     held = model.jacobians_held(ERROR_DRAWS if errors else NOISE_DRAWS) if errors or x2 is None else 1
     # Choosing or scaling columns copies them. Errors are summed from kernels of the draws.
-    jacobians = (
-        (rows + columns * (x2 is not None)) * count * held * (1 + (split is not None or rates is not None))
-    )
+    copies = held * (1 + (split is not None or rates is not None))
+    jacobians = (rows + columns * (x2 is not None)) * count * copies
     kept = rows * columns * (1 + layout.is_complex) * (len(groups) - 1) * (1 + errors)
-    if (
-        8 * (size := jacobians + kept + layout.kernel_numbers(columns, count) * (1 + 3 * errors))
-        > model.max_memory
-    ):
+    size = jacobians + kept + layout.kernel_numbers(columns, count) * (1 + 3 * errors)
+    if 8 * size > model.max_memory:
         fix = "Use jacobian or forecast, which never form it, or pass fewer samples"
         model.require_room(size, f"A {rows} x {columns} kernel", fix)
     if not errors and model.tracks_gradients(x2):
@@ -55,17 +52,13 @@ def _plain_kernel(
     model: Model, layout: Layout, batches: list[Data], scales: Array | None, errors: bool
 ) -> _OfColumns:
     """Measure the Jacobians, and return their kernel, unbiased under shots."""
-    model.require_budget(
-        *[(data, "jacobian", model.measurement_runs if len(batches) == 1 else 1) for data in batches]
-    )
+    runs = model.measurement_runs if len(batches) == 1 else 1
+    model.require_budget(*[(data, "jacobian", runs) for data in batches])
+    weights, draws = model.weights, ERROR_DRAWS if errors else NOISE_DRAWS
     if errors or len(batches) == 1:
-        measurements = [
-            model.measure(data, model.weights, ERROR_DRAWS if errors else NOISE_DRAWS) for data in batches
-        ]
+        measurements = [model.measure(data, weights, draws) for data in batches]
     else:  # two batches have independent shots, and so no bias
-        measurements = [
-            Measurement(*model.jacobian(data, model.weights), None, data.samples) for data in batches
-        ]
+        measurements = [Measurement(*model.jacobian(data, weights), None, data.samples) for data in batches]
 
     def kernel(chosen: Any) -> Any:
         parts = [measured.of_columns(chosen, scales) for measured in measurements]

@@ -1,5 +1,6 @@
 """Real gradient descent, recorded."""
 
+import functools
 import itertools
 import warnings
 from typing import Any, Unpack
@@ -66,14 +67,9 @@ def train(
     >>> history.loss.shape, history.weights[-1].round(4), history.kernel(50).round(4)
     ((51,), array([0.5236]), array([[0.75]]))
     """
-    rates = LearningRates(
-        learning_rate, {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
-    )
-    loss, steps, stride = (
-        checked_loss(loss),
-        whole_number(steps, "steps", minimum=0),
-        whole_number(stride, "stride"),
-    )
+    settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
+    rates, loss = LearningRates(learning_rate, settings), checked_loss(loss)
+    steps, stride = whole_number(steps, "steps", minimum=0), whole_number(stride, "stride")
 
     def compute(model: Model, *, y: Any = None, x_test: Any = None) -> History:
         optimizer, data = rates.optimizer(model.tree), model.data
@@ -82,11 +78,8 @@ def train(
         count, records = len(model.weights), len(range(0, steps, stride)) + 1
         record = record_bytes(view.train, count, count + view.rows - view.train.rows, not model.is_exact)
         # A step's measurement is held until the next one is done.
-        size = (
-            (records - 1) * record
-            + 16 * model.jacobians_held() * view.train.rows * (count + 1)
-            + _STEP_BYTES * steps
-        )
+        measurements = 16 * model.jacobians_held() * view.train.rows * (count + 1)
+        size = (records - 1) * record + measurements + _STEP_BYTES * steps
         model.require_room(size / 8, f"A history of {steps} steps at stride={stride}", "Raise stride")
         cheap_steps = 0 if jacobian_is_free(model) else steps + 1 - records
         model.require_budget(
@@ -95,9 +88,8 @@ def train(
             (data, "outputs", callable(loss) + 2 * cheap_steps),
             (test, "outputs", records),
         )
-        objective = objective_of(
-            loss, library, targets, view.train, lambda: model.outputs(data, model.weights)
-        )
+        outputs = functools.partial(model.outputs, data, model.weights)
+        objective = objective_of(loss, library, targets, view.train, outputs)
         recorder = _Recorder(model, test, objective, optimizer, optimizer.scales)
         status, advice = recorder.run(steps, stride), f" Lower learning_rate={optimizer.largest_rate}"
         if status == "interrupted":
@@ -124,13 +116,8 @@ class _Recorder:
         optimizer: Optimizer,
         scales: Array | None,
     ) -> None:
-        self._model, self._test, self._objective, self._optimizer, self._scales = (
-            model,
-            test,
-            objective,
-            optimizer,
-            scales,
-        )
+        self._model, self._test, self._objective = model, test, objective
+        self._optimizer, self._scales = optimizer, scales
         self.watch = DivergenceWatch(model.is_exact and not model.is_random, optimizer.is_monotone)
         self.losses: list[float] = []
         self.records: list[Record] = []
@@ -144,10 +131,8 @@ class _Recorder:
             nonlocal status
             is_due = (step := len(self.losses)) % stride == 0 or step == steps
             measured, slopes = measure_gradient(model, self._objective, weights, batch, is_due or is_free)
-            record, loss = (
-                is_due and self._record(step, weights, measured),
-                self._objective.value(measured.outputs),
-            )
+            record = self._record(step, weights, measured) if is_due else None
+            loss = self._objective.value(measured.outputs)
             self.losses.append(loss - measured.loss_bias(self._objective.value))
             self._latest = step, weights, measured
             self.records += [record] if record else []
@@ -156,10 +141,8 @@ class _Recorder:
             return slopes
 
         try:
-            with (
-                Progress(steps + 1, model.progress, "step") as progress,
-                np.errstate(over="ignore", invalid="ignore"),
-            ):
+            progress = Progress(steps + 1, model.progress, "step")
+            with progress, np.errstate(over="ignore", invalid="ignore"):
                 for _ in descend(self._optimizer, model.weights, gradient, itertools.repeat(ALL, steps + 1)):
                     if status != "finished":
                         break
@@ -177,8 +160,8 @@ class _Recorder:
 
     def _record(self, step: int, weights: Array, measured: Measurement) -> Record:
         outputs, model = measured.outputs, self._model
-        measured = (measured if measured.jacobian.size else model.measure(model.data, weights)).of_columns(
-            ALL, self._scales
-        )
+        if not measured.jacobian.size:  # the step took its gradient without one
+            measured = model.measure(model.data, weights)
+        measured = measured.of_columns(ALL, self._scales)
         test_outputs = None if self._test is None else model.outputs(self._test, weights)
         return Record(step, weights, outputs, measured.jacobian, test_outputs, measured.kernel_bias())

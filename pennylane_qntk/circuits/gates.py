@@ -19,6 +19,11 @@ MAX_MATRIX_WIRES = 12
 MAX_TRAINED_MATRIX_WIRES = 4
 
 
+def postselects(op: Any) -> bool:
+    """Whether an operator keeps only the runs with one outcome."""
+    return isinstance(op, qp.Projector) or getattr(op, "postselect", None) is not None
+
+
 class Gate(NamedTuple):
     """An operator and the parameters that replace its own."""
 
@@ -45,7 +50,7 @@ def expand(operations: Iterable[Any], keeps: Callable[[Any], bool], joins_states
     def visit(op: Any) -> None:
         if isinstance(op, qp.Barrier | qp.Snapshot) and not keeps(op):
             return
-        if isinstance(op, qp.Projector) or getattr(op, "postselect", None) is not None:
+        if postselects(op):
             raise Refused(
                 f"The circuit postselects ({op}), which is not differentiated. Return the joint "
                 "probabilities of the postselected wire and the outputs instead."

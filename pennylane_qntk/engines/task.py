@@ -1,6 +1,6 @@
 """What an engine is asked to compute, and what that costs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,8 @@ class Cost(NamedTuple):
 
     def __add__(self, other: "Cost") -> "Cost":  # type: ignore[override]
         fields = zip(self._fields, self, other, strict=True)
-        return self._make(a + b if name in _ADDING else max(a, b) for name, a, b in fields)
+        merged: list[Any] = [a + b if name in _ADDING else max(a, b) for name, a, b in fields]
+        return Cost(*merged)
 
     def times(self, count: int) -> "Cost":
         """Return the price of doing the same work `count` times, one after another."""

@@ -59,7 +59,7 @@ def read_data(value: Any, name: str, like: Data | None = None) -> Data:
         value = as_frame(value)
         columns, index = column_names(value), row_index(value)
     given = to_numpy(value, name)
-    if like is not None and (order := column_order(columns, name, like.columns, like.name)):
+    if like is not None and (order := column_order(columns, name, like.columns, f"{like.name} has")):
         given, columns = given[:, order], like.columns
     if given.ndim == 0:
         raise ValueError(f"{name} must be a batch of samples, got {given.item()!r}. Put it in a list.")

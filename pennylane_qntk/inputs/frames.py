@@ -37,14 +37,14 @@ def positions_by_name(names: Sequence[Hashable], wanted: Sequence[Hashable]) -> 
 def column_order(columns: Names | None, name: str, wanted: Names | None, other: str) -> list[int] | None:
     """Return the place among `columns` of each that is `wanted`, or None if nothing has to move.
 
-    `name` and `other` say in an error whose columns they are.
+    An error calls them those of `name`, and puts the words `other` before those that are wanted.
     """
     if columns is None or wanted is None or columns == wanted:
         return None
     order = positions_by_name(columns, wanted)
     if order is None:
         raise ValueError(
-            f"{name} has the columns {list(columns)}, but {other} has {list(wanted)}. "
+            f"{name} has the columns {list(columns)}, but {other} {list(wanted)}. "
             f"Give both the same columns, or pass {name}.to_numpy() to match them by position."
         )
     return order

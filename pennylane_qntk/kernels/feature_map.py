@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pennylane as qp
 
 from pennylane_qntk.circuits.errors import Refused
+from pennylane_qntk.circuits.gates import postselects
 from pennylane_qntk.circuits.plain import first_accepted
 from pennylane_qntk.circuits.source import (
     alone_in_pennylane,
@@ -78,7 +79,10 @@ class FeatureMap:
         return CircuitModel(self.cache.readings[purpose], self.call._replace(data=data))
 
     def tape(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the tape of one sample after the QNode's transforms. Only its operators matter."""
+        """Return the tape of one sample after the QNode's transforms.
+
+        Unlike a `Source`, it ignores what the function measures and returns.
+        """
         with qp.queuing.AnnotatedQueue() as queue:
             self._function(*args, **kwargs)
         queued = [op for op in queue.queue if isinstance(op, qp.operation.Operator)]
@@ -102,7 +106,7 @@ class FeatureMap:
             except Exception as error:
                 error.add_note(
                     f"This arose on {data.name}[{index}]. {data.name} has shape "
-                    f"{(len(data.rows), *data.shape)} and is read as a batch along its first axis."
+                    f"{(data.samples, *data.shape)} and is read as a batch along its first axis."
                 )
                 raise
 
@@ -157,5 +161,5 @@ def _require_one_state(tape: Any) -> None:
             "first axis, each with the shape that the circuit takes."
         )
     for op in tape.operations:
-        if isinstance(op, qp.Projector) or getattr(op, "postselect", None) is not None:
+        if postselects(op):
             raise Refused(f"The circuit postselects ({op}), which a feature map may not. Remove that.")

@@ -57,7 +57,7 @@ class FidelityKernel:
     def plan(self, *args: Any, x2: Any = None, **kwargs: Any) -> Plan:
         """Return what the same call would cost. No circuit is run."""
         feature_map = self._bind(args, kwargs, x2)
-        counts = [len(data.rows) for data in feature_map.batches]
+        counts = [data.samples for data in feature_map.batches]
         shape = counts[0], counts[-1]
         if (states := self._states(feature_map)) is None:
             dimension, pairs = feature_map.register().dimension, self._pairs(feature_map)

@@ -44,7 +44,7 @@ class States:
     @property
     def memory(self) -> int:
         """The bytes for the states, the kernel and working space."""
-        counts = [len(data.rows) for data in self._map.batches]
+        counts = [data.samples for data in self._map.batches]
         numbers = self.register.dimension * (self.register.dimension if self.register.is_mixed else 2)
         arrays = 8 * (sum(counts) * numbers + counts[0] * counts[-1])
         return arrays + _BYTES_PER_NUMBER * numbers + working_bytes(max(counts), numbers)
@@ -79,7 +79,7 @@ class States:
         if self.engine == "device":
             return [register.wires for register in self._map.sample_registers[batch]]
         data = self._map.batches[batch]
-        wires: list[tuple[Hashable, ...]] = [()] * len(data.rows)
+        wires: list[tuple[Hashable, ...]] = [()] * data.samples
         for _, chosen in self._model(data).readings.groups(self._map.call, data, self._map.call.weights, 0):
             members = np.arange(len(wires))[chosen].tolist()
             is_known = isinstance(chosen, slice) and all(data.type == d.type for d in self._map.batches)
@@ -140,7 +140,7 @@ class States:
 
     def _on_device(self, data: Data) -> Array:
         dimension, is_mixed = self.register.dimension, self.register.is_mixed
-        rows = np.empty((len(data.rows), dimension ** (1 + is_mixed)), float if is_mixed else complex)
+        rows = np.empty((data.samples, dimension ** (1 + is_mixed)), float if is_mixed else complex)
         device = type(self._map.source.device)
         for index, row in enumerate(rows):
             tape = self._map.concrete_tape(data, index)

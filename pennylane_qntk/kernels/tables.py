@@ -52,5 +52,5 @@ def _check_rows(X: Any, data_name: str, **columns: Any) -> None:
 
 def _in_order(table: Any, fitted: Names | None, name: str) -> Any:
     """Return a data frame with its columns in the order of the fit, and anything else as it is."""
-    must_move = column_order(column_names(table), name, fitted, "the fit")
+    must_move = column_order(column_names(table), name, fitted, "the fit had")
     return table[list(fitted)] if fitted and must_move else table

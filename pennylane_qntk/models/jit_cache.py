@@ -11,20 +11,20 @@ from pennylane_qntk.models.qnode_settings import SettingsKey
 from pennylane_qntk.support.fallbacks import Fallback, fall_back, user_line
 from pennylane_qntk.support.forks import fork_safe_lock
 
-Reading = TypeVar("Reading")
+Kept = TypeVar("Kept")
 
 
-class JitCache(Generic[Reading]):
+class JitCache(Generic[Kept]):
     """Keeps what has been read from a QNode, for each form of its arguments and each of its settings."""
 
     def __init__(self, qnode: Any, is_on: bool) -> None:
         self._is_on, self._settings = is_on, SettingsKey(qnode)
-        self._readings: LRUCache[Hashable, Reading] = LRUCache(16)
+        self._readings: LRUCache[Hashable, Kept] = LRUCache(16)
         self._last: tuple[Hashable, Any] = None, None
         self._lock = fork_safe_lock()
         self.fallback: Fallback | None = None
 
-    def get(self, call: Call, variant: Hashable, read: Callable[[], Reading]) -> Reading:
+    def get(self, call: Call, variant: Hashable, read: Callable[[], Kept]) -> Kept:
         """Return the result of `read`, from an earlier call like this one with the same `variant` if any."""
         if not self._is_on:
             return read()

@@ -58,9 +58,8 @@ class QNodeBuilder:
         if samples < 2 or not model.signature.shape:
             return
         declared = [] if self._binder.argnums is None else call.trained
-        suspects = [
-            name for name in call.slots if name not in declared and _length(call.slots[name]) == samples
-        ]
+        lengths = {name: _length(value) for name, value in call.slots.items() if name not in declared}
+        suspects = [name for name in lengths if lengths[name] == samples]
         if suspects and model.readings.first.plain_run[0].batch_size is not None:
             raise ValueError(
                 f"{' and '.join(suspects)} and the data, {call.data_name}, have {samples} rows each, and the "

@@ -1,6 +1,5 @@
 """Reads a circuit as often as its branches need, and finds the reading that holds for each sample."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -120,13 +119,12 @@ class Readings:
         self, call: Call, data: Data, sample: int, weights: Array, order: int, method: int
     ) -> tuple[Engine, Reading]:
         """Read the circuit at one `sample`, build its engine, and keep that for the samples to come."""
-        point = data, sample, weights[sample % len(weights)]
-        read_as_needed = functools.partial(
-            read, order=order, first_method=method, data_varies=self.data_varies
-        )
+        point, source, varies = (data, sample, weights[sample % len(weights)]), self.source, self.data_varies
 
         def ready(candidate: EngineCandidate) -> tuple[Engine, Reading]:
-            reading = read_as_needed(self.source, call, candidate.target, *point)
+            reading = read(
+                source, call, candidate.target, *point, order=order, first_method=method, data_varies=varies
+            )
             with alone_in_pennylane():
                 return candidate.build(reading.program), reading
 

@@ -23,7 +23,7 @@ class RoundingError:
 
     def __init__(self, model: Model, outputs: Array, jacobian: Array, targets: Array | None) -> None:
         self._model, self._jacobian = model, jacobian
-        self._outputs = outputs.reshape(len(model.data.rows), -1)
+        self._outputs = outputs.reshape(model.data.samples, -1)
         self._peaks = np.maximum(jacobian.max(axis=0), -jacobian.min(axis=0))
         # Outputs may all be near zero by symmetry. Slopes and targets then show their unit, but count for no
         # more than an expectation value can be: they may be large for reasons of their own.

@@ -3,16 +3,16 @@
 import html
 from collections.abc import Sequence
 
-Rows = Sequence[Sequence[str]]
+Cells = Sequence[Sequence[str]]
 
 
-def as_text(title: str, rows: Rows, note: str = "") -> str:
+def as_text(title: str, rows: Cells, note: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([title, *lines, *([note] if note else [])])
 
 
-def as_html(title: str, rows: Rows, note: str = "", *, has_header: bool = False) -> str:
+def as_html(title: str, rows: Cells, note: str = "", *, has_header: bool = False) -> str:
     def line(row: Sequence[str], tag: str) -> str:
         cells = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)
         return f"<tr>{cells}</tr>"

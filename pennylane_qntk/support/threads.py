@@ -21,7 +21,7 @@ from pennylane_qntk.support.cgroups import allowed_cores
 from pennylane_qntk.support.forks import free_if_orphaned, in_forked_child
 from pennylane_qntk.support.progress import Progress
 
-Task = TypeVar("Task")
+Piece = TypeVar("Piece")
 
 
 def usable_cores() -> int:
@@ -65,8 +65,8 @@ in_forked_child(_forget_other_threads)
 
 
 def run_all(
-    work: Callable[[Task], int],
-    tasks: Sequence[Task],
+    work: Callable[[Piece], int],
+    tasks: Sequence[Piece],
     threads: int,
     progress: Progress,
     are_long: bool = False,

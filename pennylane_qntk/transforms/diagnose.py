@@ -76,12 +76,12 @@ def require_room(model: Model, has_targets: bool) -> None:
     rows, weights = model.layout(model.data).rows, len(model.weights)
     numbers = (2 + model.jacobians_held()) * rows * weights
     if has_targets and model.uses_shifts:
-        numbers += _probed_samples(model) * rows // len(model.data.rows) * weights**2
+        numbers += _probed_samples(model) * rows // model.data.samples * weights**2
     model.require_room(numbers, f"A report on {rows} outputs and {weights} weights")
 
 
 def _probed_samples(model: Model) -> int:
-    samples = len(model.data.rows)
+    samples = model.data.samples
     return min(samples, max(_PROBED_ROWS * samples // model.layout(model.data).rows, 1))
 
 
@@ -124,7 +124,7 @@ class Diagnosis:
 
     def _representatives(self, slopes: Array) -> tuple[Array, Array]:
         """Return the samples on which the verdict is reached, and for how many each stands."""
-        model, samples = self._model, len(self._model.data.rows)
+        model, samples = self._model, self._model.data.samples
         count = _probed_samples(model)
         if count == samples:
             return np.arange(samples), np.ones(samples)
@@ -137,7 +137,7 @@ class Diagnosis:
 
     def _second_order(self, chosen: Array, multiplicities: Array) -> Probe:
         model, data = self._model, self._model.data
-        residuals = self._residuals.reshape(len(data.rows), -1)
+        residuals = self._residuals.reshape(data.samples, -1)
         probed, width = data.take(chosen), residuals.shape[1]
 
         def outputs(displacement: Array) -> Array:
@@ -153,7 +153,7 @@ class Diagnosis:
         if not model.uses_shifts:
             return probe
         # Shift rules measure the whole Hessian for any direction, so each is measured once and kept.
-        identity, others = np.eye(len(model.weights)), np.setdiff1d(np.arange(len(data.rows)), chosen)
+        identity, others = np.eye(len(model.weights)), np.setdiff1d(np.arange(data.samples), chosen)
         hessians = model.hessian_along(probed, model.weights, identity)
         curvature = np.einsum("a,paq->pq", residuals[chosen].ravel(), hessians)
         if len(others):

@@ -60,12 +60,8 @@ class _Derivative(torch.autograd.Function):
         rows.follows_features |= moves[0] is not None
         changes = [(operand, move) for operand, move in enumerate(moves[2:]) if move is not None]
         if moves[0] is not None or moves[1] is not None:
-            pairs = [
-                (value, move)
-                for value, move in zip((features, weights), moves, strict=False)
-                if value is not None
-            ]
-            parts = [torch.zeros_like(value) if move is None else move for value, move in pairs]
+            point = [(weights, moves[1])] if features is None else [(features, moves[0]), (weights, moves[1])]
+            parts = [torch.zeros_like(value) if move is None else move for value, move in point]
             changes.append((POINT, torch.cat(parts, dim=1)))
         terms = [derivative(rows, features, weights, *push_forward(vectors, *change)) for change in changes]
         return functools.reduce(torch.add, terms)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 import numpy as np
 
 from pennylane_qntk.inputs.binding import AUTO, Reference
-from pennylane_qntk.support.checks import one_of, whole_number
+from pennylane_qntk.support.checks import checked_seed, one_of, whole_number
 from pennylane_qntk.support.memory import default_limit
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class Options:
         max_memory: The most bytes to use. By default, half of the machine's or the container's memory.
         executor: A ``concurrent.futures`` executor or a Dask client, to spread the samples over.
         mitigation: ``"readout"`` calibrates the measured qubits once a run, and undoes their readout errors.
-        seed: An integer that reproduces the shots of a run, or a NumPy generator to draw them from.
+        seed: An integer that reproduces the shots of a run, or a NumPy or torch generator to draw them from.
         max_executions: The most circuits times shots that one run may spend. By default, 100 million on
             a remote backend and no limit elsewhere.
         max_job_executions: The most circuits times shots in one remote job, if below the backend's limit.
@@ -86,8 +86,7 @@ class Options:
             whole_number(self.max_job_executions, "max_job_executions")
         if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a folder, got {self.checkpoint!r}.")
-        if self.seed is not None and not isinstance(self.seed, np.random.Generator):
-            object.__setattr__(self, "seed", whole_number(self.seed, "seed", minimum=0))
+        object.__setattr__(self, "seed", checked_seed(self.seed))
         if self.amplitudes is not None:
             indices = [whole_number(index, "amplitudes", minimum=0) for index in np.ravel(self.amplitudes)]
             if not indices:

@@ -24,16 +24,18 @@ class Run:
         records: The run's record of remote jobs in each folder.
         job_is_open: Whether a job has started and given no result.
         on_success: Called when the whole run has finished, to retire its records.
-        root: The stream that seeds each job's, and `job_stream` that of the present job.
+        roots: For each seed, the stream that seeds each job's. `job_stream` is that of the present job.
+        pays_for_layers: Whether a module is being evaluated for it.
     """
 
     executions, planned, history, job_is_open = 0, 0, "", False
     call: Any = None
-    root: np.random.Generator | None = None
+    pays_for_layers = False
     job_stream: np.random.Generator | None = None
 
     def __init__(self, calibrations: dict[Hashable, Any] | None = None) -> None:
         self.calibrations = {} if calibrations is None else calibrations
+        self.roots: dict[int | None, np.random.Generator] = {}
         self.priced: set[Hashable] = set()
         self.records: dict[Hashable, Any] = {}
         self.on_success: list[Callable[[], None]] = []
@@ -53,8 +55,15 @@ class Run:
                 self.records.popitem()[1].release()
 
     def unless_one_is_open(self) -> contextlib.AbstractContextManager[None]:
-        """Return this run, or nothing to open if there is a current one: layers share their module's."""
+        """Return this run, or nothing to open if there is a current one."""
         return _JOINED if _open.get() else self
+
+
+class LayerRun(Run):
+    """The run of one pass of a layer. It joins its module's, but not that of a verb whose loss calls it."""
+
+    def unless_one_is_open(self) -> contextlib.AbstractContextManager[None]:
+        return _JOINED if current_run().pays_for_layers else self
 
 
 _open: ContextVar[tuple[Run, ...]] = ContextVar("open_runs", default=())
@@ -64,6 +73,17 @@ _JOINED = contextlib.nullcontext()
 def current_run() -> Run:
     """Return the run that was opened last in this thread, or an empty one."""
     return runs[-1] if (runs := _open.get()) else Run()
+
+
+@contextlib.contextmanager
+def paying_for_layers() -> Iterator[None]:
+    """Make the layers that run in this block a part of the current run."""
+    run = current_run()
+    before, run.pays_for_layers = run.pays_for_layers, True
+    try:
+        yield
+    finally:
+        run.pays_for_layers = before
 
 
 class RunContext(NamedTuple):
@@ -82,9 +102,8 @@ class RunContext(NamedTuple):
             return device_stream
         if self.root is not None or isinstance(self.options.seed, np.random.Generator):
             return np.random.default_rng(self.root or self.options.seed)
-        run = current_run()
-        run.root = run.root or np.random.default_rng(self.options.seed)
-        return run.root
+        roots, seed = current_run().roots, self.options.seed
+        return roots.get(seed) or roots.setdefault(seed, np.random.default_rng(seed))
 
     def stream(self, device_stream: np.random.Generator | None = None) -> np.random.Generator:
         """Return the stream for shots: from ``seed=`` if given, else the device's own, else a fresh one."""

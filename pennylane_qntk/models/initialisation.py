@@ -1,19 +1,17 @@
 """Random weights for an ensemble: the default rules, and the user's."""
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pennylane_qntk.models.model import Model
-from pennylane_qntk.support.arrays import Array, finite_array, library_of
+from pennylane_qntk.support.arrays import Array, finite_array
+from pennylane_qntk.support.checks import LARGEST_SEED
 
 Rule = Callable[[np.random.Generator, tuple[int, ...]], Any]
 Init = Rule | Mapping[str, Rule] | None
-
-LARGEST_SEED = 2**62
 
 
 def check_init(init: Any) -> None:
@@ -28,8 +26,6 @@ def check_init(init: Any) -> None:
 
 def new_seed(seed: Any) -> int:
     """Return the seed of one call's draws, whose stream is not the one that the shots take from `seed`."""
-    if library_of(seed) == "torch":
-        return int(sys.modules["torch"].randint(LARGEST_SEED, (), generator=seed))
     random = seed if isinstance(seed, np.random.Generator) else np.random.default_rng(seed).spawn(1)[0]
     return int(random.integers(LARGEST_SEED))
 

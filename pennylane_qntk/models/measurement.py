@@ -74,6 +74,13 @@ class Measurement(NamedTuple):
         """Return the singular value of ``J`` that its noise can reach alone."""
         return None if self.noise is None else noise_floor(self.noise.jacobian_draws)
 
+    def scale_columns(self, scales: Array | None) -> None:
+        """Multiply each column of ``J`` by its scale in place, where memory holds no second copy."""
+        if scales is not None and self.jacobian.size:
+            self.jacobian[...] *= scales
+            if self.noise is not None:
+                self.noise.jacobian[...] *= scales
+
     def of_columns(self, columns: Any, scales: Array | None = None) -> "Measurement":
         """Return the measurement for some of the weights, with each column of ``J`` times its scale."""
         if columns is ALL and scales is None:

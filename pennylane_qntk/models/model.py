@@ -3,7 +3,7 @@
 import abc
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -64,10 +64,12 @@ class Model(abc.ABC):
         run: The `Run` that pays for evaluations, unless another is open.
         argument_names: For a model that takes its weights as arguments, their names.
         fallbacks: Why the model's own code, apart from its circuits, takes a slower path.
+        error_of_one_shot: If not None, gives the largest error of a Jacobian entry at one shot a circuit.
     """
 
     argument_names: ArgumentNames | None = None
     fallbacks: Sequence[Fallback] = ()
+    error_of_one_shot: Callable[[], float] | None = None
 
     def __init__(
         self, data: Data, weights: Array, blocks: Sequence[Block], options: Options, arguments: Any, run: Run
@@ -133,10 +135,6 @@ class Model(abc.ABC):
     def working_bytes(self, data: Data) -> int:
         """Estimate the space that a Jacobian needs beside that of the engines."""
         return 0
-
-    def error_of_one_shot(self) -> float:
-        """Return the largest standard error of a Jacobian entry if each circuit had one shot."""
-        raise ValueError("shots_for takes the plan of a QNode, not of a module. Plan its layers' QNodes.")
 
     # Evaluations.
 

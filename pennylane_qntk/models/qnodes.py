@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.circuits.source import qnode_source
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.run import Run
+from pennylane_qntk.engines.run import LayerRun, Run
 from pennylane_qntk.inputs.binding import Binder, Call
 from pennylane_qntk.inputs.weights import leaves_of
 from pennylane_qntk.models.circuit import CircuitModel
@@ -45,7 +45,7 @@ class QNodeBuilder:
         readings = self._cache.get(call, data_varies, unread)
         if self._cache.fallback is not None:
             readings.fallbacks.append(self._cache.fallback)
-        run = Run(readings.calibrations if self._continues else None)
+        run = LayerRun(readings.calibrations) if self._continues else Run()
         return CircuitModel(readings, call, arguments, run)
 
     def _refuse_second_batch(self, model: CircuitModel, call: Call) -> None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, overload
 
 import numpy as np
 import pennylane as qp
@@ -18,11 +18,24 @@ from pennylane_qntk.inputs.binding import Binder
 from pennylane_qntk.models.circuit import CircuitModel
 from pennylane_qntk.models.model import Model
 from pennylane_qntk.models.readings import Readings
+from pennylane_qntk.models.transforming import Result, Settings, Subject, Verb
 
 Computation = Callable[..., Any]
 # The order of derivative of each run that a computation makes. With shots, no two may share their results.
 Runs = Callable[[Model], Sequence[int]]
-Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class KernelVerb(Protocol[Settings, Result]):
+    """A `Verb` whose result is an array, unless ``errors=`` or ``split=`` makes it an estimate or a dict."""
+
+    @overload
+    def __call__(self, model: Any = None, /, *, errors: Literal[True], **options: Any) -> Any: ...
+    @overload
+    def __call__(self, model: Any = None, /, *, split: Any, **options: Any) -> Any: ...
+    @overload
+    def __call__(self, model: Subject, /, *args: Settings.args, **kwargs: Settings.kwargs) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, /, *args: Settings.args, **kwargs: Settings.kwargs) -> Callable[[Subject], Result]: ...
 
 
 class TapeTransform(qp.transforms.core.Transform):
@@ -38,10 +51,12 @@ class TapeTransform(qp.transforms.core.Transform):
         return self
 
 
-def tape_transform(compute: Computation, runs: Runs) -> Callable[[Function], Function]:
+def tape_transform(
+    compute: Computation, runs: Runs
+) -> Callable[[Verb[Settings, Result]], KernelVerb[Settings, Result]]:
     """Let the decorated verb take tapes too."""
 
-    def decorate(on_model: Function) -> Any:
+    def decorate(on_model: Any) -> Any:
         @functools.wraps(on_model, updated=())
         def on_tape(tape: Any) -> tuple[Sequence[Any], Callable[[Any], Any]]:
             return _split_tape(tape, compute, runs)

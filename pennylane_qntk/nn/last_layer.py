@@ -1,6 +1,5 @@
 """Statistics of the last layer of a hybrid network, over random initialisations of all its layers."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ class _UpToLastLayer(torch.nn.Sequential):
 class LastLayerDraws:
     """`draws` independent initialisations of `model`, on the samples `inputs`. The model is left as it is.
 
-    For one seed they are the draws of its `Ensemble`, with frozen parameters drawn too.
+    They are drawn as its `Ensemble` draws plain hybrid layers, frozen parameters included.
     """
 
     def __init__(self, model: Any, inputs: Any, draws: int, seed: Any) -> None:
@@ -56,9 +55,8 @@ class LastLayerDraws:
         shape, features = finite_array(inputs, "X").shape, layers[0].in_features
         if shape[1:] != (features,) or not shape[0]:
             raise ValueError(f"X has shape {shape}. Pass a batch of shape (N, {features}).")
-        devices = {id(layer.quantum.qnode.device): layer.quantum.qnode.device for layer in layers}
-        network = _UpToLastLayer(*copy.deepcopy(layers, devices)).requires_grad_()
-        self._build, self._inputs = ModuleBuilder(network, Options(progress=False)), inputs
+        network, self._inputs = _UpToLastLayer(*layers), inputs
+        self._build = ModuleBuilder(network, Options(progress=False), with_frozen=True)
         self._model = built = self._build([inputs, False], {})
         if not built.is_exact and not all(call.model.is_exact for call in built.layer_calls(built.data)[:-1]):
             raise ValueError(

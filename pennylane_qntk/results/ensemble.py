@@ -55,15 +55,15 @@ class Ensemble:
                 "ensemble takes real outputs, but the model's are complex. Return expval or probs."
             )
         self.draws, self.n_outputs, self.n_weights = draws, self._layout.rows, len(model.weights)
-        self._drawn, self._preactivations = functools.cache(draw), functools.cache(preactivations)
+        self._draw, self._preactivations = draw, preactivations
         self._batches, self._repeats = WeightBatches(model, model.data), 1 if model.is_exact else 2
 
     @property
     def weights(self) -> Any:
         """The drawn weights in the form they were given, each with a leading axis of draws."""
-        return View.of(self._model).weights(self._drawn().copy())
+        return View.of(self._model).weights(self._drawn.copy())
 
-    @property
+    @functools.cached_property
     def preactivations(self) -> Preactivations:
         """For hybrid layers: the last one's statistics, with its ``W`` and ``b`` integrated exactly.
 
@@ -155,15 +155,19 @@ class Ensemble:
 
     def check_kernel(self) -> None:
         """Raise what would stop `kernel`, a faulty ``init`` or the budget, without running a circuit."""
-        jacobians = self._repeats * len(self._drawn()) * self._model.measurement_runs
+        jacobians = self._repeats * len(self._drawn) * self._model.measurement_runs
         self._model.require_budget((self._data, "jacobian", jacobians))
+
+    @functools.cached_property
+    def _drawn(self) -> Array:
+        return self._draw()
 
     @contextlib.contextmanager
     def _running(self, batches: WeightBatches, needs: list[Any], extra: int = 0) -> Iterator[Iterator[Array]]:
         """Open a run within the budget for its `needs`, and give the chunks of the drawn weights."""
         with Run(), Progress(self.draws, self._model.progress, "draw") as progress:
             self._model.require_budget(*needs)
-            yield batches.chunks(self._drawn(), progress, extra)
+            yield batches.chunks(self._drawn, progress, extra)
 
     def _moments(self, measure: Callable[[Array, bool], Array], entries: str, order: int) -> Moments:
         one_of(entries, "entries", ENTRIES)

@@ -9,7 +9,7 @@ from typing import Any
 from pennylane_qntk.circuits.reader import METHODS
 from pennylane_qntk.engines.task import Cost
 from pennylane_qntk.models.model import Workload
-from pennylane_qntk.results.table import as_html, as_text
+from pennylane_qntk.results.table import as_html
 from pennylane_qntk.support.checks import positive_number
 from pennylane_qntk.support.fallbacks import Fallback
 from pennylane_qntk.support.memory import readable
@@ -88,11 +88,14 @@ class Plan:
         """
         precision = positive_number(precision, "precision")
         if self._one_shot_error is None:
-            raise ValueError("A fidelity kernel has no shots_for. Use pq.kernels.required_shots.")
+            raise ValueError(
+                "shots_for takes the plan of a QNode, not of a module or a fidelity kernel. Plan the layers' "
+                "QNodes, or use pq.kernels.required_shots."
+            )
         return max(2, math.ceil((self._one_shot_error() / precision) ** 2))
 
     def __repr__(self) -> str:
-        return as_text("Plan", self._rows())
+        return "\n".join(["Plan", *(f"  {name:<9}{text}" for name, text in self._rows())])
 
     def _repr_html_(self) -> str:
         return as_html("Plan", self._rows())

@@ -1,12 +1,15 @@
 """Checks of the shape and range of arguments, whose errors name the argument and the fix."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pennylane_qntk.support.arrays import Array, finite_array, to_numpy
+from pennylane_qntk.support.arrays import Array, finite_array, is_tensor, library_of, to_numpy
+
+LARGEST_SEED = 2**62
 
 
 def matrix(value: Any, name: str, *, columns: int | None = None, allow_complex: bool = False) -> Array:
@@ -121,3 +124,14 @@ def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
     """Refuse a `value` that is not among the `allowed`."""
     if np.ndim(value) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
+
+
+def checked_seed(seed: Any) -> int | np.random.Generator | None:
+    """Return ``seed=`` as a whole number, a NumPy generator or None. A torch generator seeds a NumPy one."""
+    if library_of(seed) == "torch" and not is_tensor(seed):
+        return np.random.default_rng(int(sys.modules["torch"].randint(LARGEST_SEED, (), generator=seed)))
+    return (
+        seed
+        if seed is None or isinstance(seed, np.random.Generator)
+        else whole_number(seed, "seed", minimum=0)
+    )

@@ -64,7 +64,7 @@ class SGD(Optimizer):
 
     @property
     def is_monotone(self) -> bool:
-        return not self.momentum.any()
+        return not (self.momentum * self.learning_rate).any()
 
     @property
     def largest_rate(self) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pennylane_qntk.engines.options import SeedlessKeywords, takes_options
 from pennylane_qntk.models.initialisation import Init, new_seed
-from pennylane_qntk.support.checks import different_sizes
+from pennylane_qntk.support.checks import checked_seed, different_sizes
 from pennylane_qntk.theory.estimates import ConcentrationScan, ExponentialLaw
 from pennylane_qntk.transforms.ensemble import ensemble
 
@@ -43,7 +43,7 @@ def concentration_scan(
     0.5
     """
     checked = different_sizes(sizes, "sizes")
-    random = None if seed is None else np.random.default_rng(new_seed(seed))
+    random = None if seed is None else np.random.default_rng(new_seed(checked_seed(seed)))
     ensembles = []
     for size in checked:
         built = build(size) if callable(build) else build

@@ -12,7 +12,7 @@ from pennylane_qntk.models.model import Model
 from pennylane_qntk.models.transforming import OfArguments, Subject, transform, verb
 from pennylane_qntk.results.ensemble import Ensemble
 from pennylane_qntk.support.arrays import library_of
-from pennylane_qntk.support.checks import whole_number
+from pennylane_qntk.support.checks import checked_seed, whole_number
 from pennylane_qntk.theory import Preactivations
 from pennylane_qntk.theory.ensembles.width import FEWEST_DRAWS
 
@@ -59,10 +59,7 @@ def ensemble(
     subject = model
     if library_of(subject) == "torch" and type(subject) is sys.modules["torch"].nn.ModuleList:
         subject = sys.modules["torch"].nn.Sequential(*subject)  # type: ignore[misc]
-    if library_of(seed) == "torch":
-        seed = np.random.default_rng(new_seed(seed))
-    elif seed is not None and not isinstance(seed, np.random.Generator):
-        seed = whole_number(seed, "seed", minimum=0)
+    seed = checked_seed(seed)
 
     def compute(model: Model) -> Ensemble:
         draws_seed, data = (seed is None and model.default_seed()) or new_seed(seed), model.data.copy()

@@ -117,10 +117,7 @@ def forecast(
 def _measured_inputs(model: Model, scales: Array | None) -> dict[str, Any]:
     """Return what a forecast keeps of a measurement. Of the Jacobian's noise, that is only the floor."""
     measured = model.measure(model.data, model.weights)
-    if scales is not None:  # in place, since the memory holds no second copy
-        measured.jacobian[...] *= scales
-        if measured.noise is not None:
-            measured.noise.jacobian[...] *= scales
+    measured.scale_columns(scales)
     kept = {"outputs": measured.outputs, "jacobian": measured.jacobian, "noise_floor": measured.noise_floor()}
     if measured.noise is not None:
         kept |= {"output_errors": measured.noise.outputs, "error_shares": measured.noise.shares}

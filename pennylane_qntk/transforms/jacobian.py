@@ -52,7 +52,7 @@ def _with_errors(model: Model, layout: Layout) -> tuple[Array, Array]:
 @verb
 def jacobian(
     model: Subject | None = None, /, *, errors: bool = False, **options: Unpack[Keywords]
-) -> OfArguments[UserArray | Estimate]:
+) -> OfArguments[UserArray]:
     """Transform a QNode into its Jacobian over a batch: ``J[a, p] = d z_a / d theta_p``, shape ``(M, P)``.
 
     ``N`` samples with ``d`` outputs give ``M = N d`` rows, sample by sample. Columns follow the order of

@@ -112,7 +112,7 @@ def qntk(
     learning_rate: Any = None,
     errors: bool = False,
     **options: Unpack[Keywords],
-) -> WithSecondBatch[Kernel]:
+) -> WithSecondBatch[UserArray]:
     """Transform a QNode into its quantum neural tangent kernel ``K = J J^T``, shape ``(M, M)``.
 
     The result takes the QNode's arguments with a batch as the data. With ``x2=`` it gives the kernel

@@ -131,6 +131,7 @@ class _Recorder:
             nonlocal status
             is_due = (step := len(self.losses)) % stride == 0 or step == steps
             measured, slopes = measure_gradient(model, self._objective, weights, batch, is_due or is_free)
+            measured.scale_columns(self._scales)
             record = self._record(step, weights, measured) if is_due else None
             loss = self._objective.value(measured.outputs)
             self.losses.append(loss - measured.loss_bias(self._objective.value))
@@ -162,6 +163,6 @@ class _Recorder:
         outputs, model = measured.outputs, self._model
         if not measured.jacobian.size:  # the step took its gradient without one
             measured = model.measure(model.data, weights)
-        measured = measured.of_columns(ALL, self._scales)
+            measured.scale_columns(self._scales)
         test_outputs = None if self._test is None else model.outputs(self._test, weights)
         return Record(step, weights, outputs, measured.jacobian, test_outputs, measured.kernel_bias())

@@ -439,8 +439,7 @@ def test_the_error_of_one_shot_is_that_of_the_noisiest_shift_rule():
     """A shift rule halves the difference of two coin tosses, and ``w[1]`` is scaled by ``x[0]``."""
     error = CASES["shots"].build()[0].error_of_one_shot()
     assert error == pytest.approx(abs(X[:, 0]).max() / 2**0.5, rel=0.2)
-    with refused("QNode"):
-        CASES["layer with shots"].build()[0].error_of_one_shot()
+    assert CASES["layer with shots"].build()[0].error_of_one_shot is None
 
 
 def test_the_callers_arrays_are_neither_changed_nor_returned(case, reference):

@@ -50,9 +50,6 @@ class Vectorised(NamedTuple):
 
     function: OneSample
 
-    def outputs(self, weights: Any, samples: Any) -> Any:
-        return vmap(self.function, (_sample_axis(weights), 0))(weights, samples)
-
     def gradients(self, weights: Any, samples: Any, cotangents: Any) -> tuple[Any, Any]:
         return vmap(self._gradients, (_sample_axis(weights), 0, 0))(weights, samples, cotangents)
 
@@ -75,9 +72,6 @@ class Looped(NamedTuple):
     """Runs `function` on one sample at a time: it branches on its data, or ``vmap`` cannot enter it."""
 
     function: OneSample
-
-    def outputs(self, weights: Any, samples: Any) -> Any:
-        return torch.stack([outputs for _, outputs in self._forward_passes(weights, samples)])
 
     def gradients(self, weights: Any, samples: Any, cotangents: Any) -> tuple[Any, Any]:
         outputs, gradients = [], []

@@ -38,7 +38,9 @@ class Functional:
         is_widened: Whether the module runs in double precision. Weights and outputs are double either way.
     """
 
-    def __init__(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], evaluation: bool) -> None:
+    def __init__(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], evaluation: bool, with_frozen: bool
+    ) -> None:
         self.module, self.parts = module, dict(module.named_modules())
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.parts.values()):
             raise TypeError(
@@ -46,7 +48,7 @@ class Functional:
             )
         self.layers = {name: part for name, part in self.parts.items() if isinstance(part, TorchLayer)}
         self.training = {name: part.training and not evaluation for name, part in self.parts.items()}
-        self.blocks = _trained_blocks(module, self.layers.values())
+        self.blocks = _trained_blocks(module, self.layers.values(), with_frozen)
         self.weights = np.concatenate(
             [finite_array(block.original, block.names[0]) for block in self.blocks], axis=None
         )
@@ -158,7 +160,7 @@ _REPLACEMENTS: dict[Any, Any] = {
 }
 
 
-def _trained_blocks(module: Any, layers: Any) -> list[Block]:
+def _trained_blocks(module: Any, layers: Any, with_frozen: bool) -> list[Block]:
     quantum = {id(parameter) for layer in layers for parameter in layer.parameters()}
     blocks: dict[int, Block] = {}
     start = 0
@@ -167,7 +169,7 @@ def _trained_blocks(module: Any, layers: Any) -> list[Block]:
             raise ValueError(f"The parameter {name} has no shape yet. Call the module on a batch first.")
         if (key := id(parameter)) in blocks:
             blocks[key].names += (name,)
-        elif parameter.requires_grad:
+        elif parameter.requires_grad or with_frozen:
             shape = tuple(parameter.shape)
             blocks[key] = Block(start, shape, names=(name,), original=parameter, is_quantum=key in quantum)
             start += parameter.numel()

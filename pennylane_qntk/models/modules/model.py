@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ import torch
 
 from pennylane_qntk.circuits.program import Signature
 from pennylane_qntk.engines.options import Options
-from pennylane_qntk.engines.run import Run
+from pennylane_qntk.engines.run import Run, paying_for_layers
 from pennylane_qntk.inputs.binding import AUTO
 from pennylane_qntk.inputs.data import Data, read_data
 from pennylane_qntk.inputs.weights import Block, WeightTree
-from pennylane_qntk.models.initialisation import LARGEST_SEED
 from pennylane_qntk.models.model import Model, NotFiniteError, Quantity, Workload
 from pennylane_qntk.models.modules.derivatives import Looped, Vectorised, check_slopes, generic
 from pennylane_qntk.models.modules.functional import Functional
@@ -34,6 +33,7 @@ from pennylane_qntk.models.modules.probe import (
 from pennylane_qntk.models.modules.resetting import redraw
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.support.blas import inner_products
+from pennylane_qntk.support.checks import LARGEST_SEED
 from pennylane_qntk.support.fallbacks import Fallback, is_library
 from pennylane_qntk.support.memory import chunks, slices
 from pennylane_qntk.support.progress import Progress
@@ -45,11 +45,16 @@ _MANY_SAMPLES = 100
 
 
 class ModuleBuilder:
-    """Makes the model for each call of a module. With `evaluation`, that runs as after ``eval()``."""
+    """Makes the model for each call of a module.
+
+    With `evaluation` it runs as after ``eval()``. With `with_frozen`, frozen parameters count as weights.
+    """
 
     signature = inspect.signature(lambda X, /, *args, **kwargs: None)
 
-    def __init__(self, module: Any, options: Options, evaluation: bool = False) -> None:
+    def __init__(
+        self, module: Any, options: Options, evaluation: bool = False, with_frozen: bool = False
+    ) -> None:
         for name, default in (("inputs", AUTO), ("argnums", None), ("amplitudes", None)):
             if getattr(options, name) != default:
                 raise ValueError(
@@ -57,13 +62,13 @@ class ModuleBuilder:
                     "trains the parameters that have requires_grad=True."
                 )
         self.function = module.forward
-        self._module, self._options, self._evaluation = module, options, evaluation
+        self._module, self._options, self._mode = module, options, (evaluation, with_frozen)
         self._circuits: dict[str, Any] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "ModuleModel":
         if not args:
             raise TypeError("Pass the batch of data as the first argument, by position.")
-        function = Functional(self._module, args[1:], kwargs, self._evaluation)
+        function = Functional(self._module, args[1:], kwargs, *self._mode)
         inner = InnerLayers(function.layers, self._options, self._circuits)
         return ModuleModel(function, inner, read_data(args[0], "X"), self._options, (args, kwargs))
 
@@ -139,16 +144,7 @@ class ModuleModel(Model):
         return max(sweep, min(rows * sweep, self.max_memory, _CHUNK_BYTES))
 
     def outputs(self, data: Data, weights: Array) -> Array:
-        setup = self.probe(data)
-        if weights.ndim == 1:
-            return _finite(self._batched_outputs(setup, data, weights), data).ravel()
-        outputs = np.empty((data.samples, setup.signature.width))
-        with self._evaluating(setup), torch.no_grad():
-            for part in chunks(data.samples, setup.forward_bytes + weights[0].nbytes, self.max_memory):
-                arguments = self._tensor(weights[part]), setup.batch(data, part)
-                outputs[part] = self._evaluate(setup, "outputs", arguments, data.samples).numpy(force=True)
-        self._refuse_mixing(setup, data, weights, _finite(outputs, data))
-        return outputs.ravel()
+        return _finite(self._batched_outputs(self.probe(data), data, weights), data).ravel()
 
     def jacobian(self, data: Data, weights: Array) -> tuple[Array, Array]:
         outputs, gradients = self._differentiate(data, weights, None, None)
@@ -176,7 +172,7 @@ class ModuleModel(Model):
 
     @contextlib.contextmanager
     def _evaluating(self, setup: ModuleSetup) -> Iterator[None]:
-        with self.run.unless_one_is_open(), setup.function.borrowed(self._overrides):
+        with self.run.unless_one_is_open(), paying_for_layers(), setup.function.borrowed(self._overrides):
             yield
 
     def _sweep_bytes(self, setup: ModuleSetup) -> int:
@@ -242,19 +238,39 @@ class ModuleModel(Model):
 
     def _batched_outputs(self, setup: ModuleSetup, data: Data, weights: Array) -> Array:
         """Return the outputs ``(N, width)`` of a forward pass on the whole batch, as far as that fits."""
-        outputs = np.empty((len(data.rows), setup.signature.width))
+        outputs = np.empty((data.samples, setup.signature.width))
         with self._evaluating(setup), torch.no_grad():
-            for group in self.probe.groups(setup, data):
+            if weights.ndim > 1:
+                self._fill_by_shared_weights(outputs, setup, data, weights)
+            for group in self.probe.groups(setup, data) if weights.ndim == 1 else ():
                 batch = setup.batch(data, group)
                 rows = real_rows(setup.function(self._tensor(weights), batch))
                 outputs[group] = rows.reshape(len(batch), -1).numpy(force=True)
         return outputs
 
+    def _fill_by_shared_weights(self, outputs: Array, setup: ModuleSetup, data: Data, weights: Array) -> None:
+        """Run neighbours with the same row of `weights` as one batch, and all those batches side by side."""
+        changes = np.flatnonzero((weights[1:] != weights[:-1]).any(axis=1)) + 1
+        size = int(np.gcd.reduce([data.samples, *changes]))
+
+        def forward(weights: Any, batch: Any) -> Any:
+            return real_rows(setup.function(weights, batch))
+
+        for part in chunks(
+            data.samples // size, size * setup.forward_bytes + weights[0].nbytes, self.max_memory
+        ):
+            samples = slice(part.start * size, part.stop * size)
+            points = (
+                self._tensor(weights[samples][::size]),
+                setup.batch(data, samples).unflatten(0, (-1, size)),
+            )
+            rows = self.probe.vmap_or_loop(
+                functools.partial(torch.vmap(forward), *points), functools.partial(_each, forward, *points)
+            )
+            outputs[samples] = rows.reshape(-1, outputs.shape[1]).numpy(force=True)
+
     def _refuse_mixing(self, setup: ModuleSetup, data: Data, weights: Array, by_sample: Array) -> None:
         """Refuse mixing that the probe cannot see: at other weights, or at the layers' real outputs."""
-        if weights.ndim > 1:  # the samples that share the first weights can run together
-            shared = (weights == weights[0]).all(axis=1)
-            data, weights, by_sample = data.take(shared), weights[0], by_sample[shared]
         is_probed = not self.function.layers and np.array_equal(weights, self.function.weights)
         is_bare_layer = "" in self.function.layers and is_library(type(self.function.module).__module__)
         if is_probed or is_bare_layer or len(data.rows) == 1 or not self.is_free:
@@ -263,13 +279,17 @@ class ModuleModel(Model):
         if same_outputs(alone, together, setup.tolerances.gradients):
             return
         # Huge weights, as in a run that diverges, amplify rounding just as they amplify a nudge.
-        nudged = weights * (1 + setup.tolerances.nudge * generic(weights.shape, "cpu").numpy())
+        nudged = weights * (1 + setup.tolerances.nudge * generic(weights.shape[-1:], "cpu").numpy())
         rounding = (together - torch.from_numpy(self._batched_outputs(setup, data, nudged))).abs().max()
         if not same_outputs(alone, together, setup.tolerances.gradients, rounding):
             raise ValueError(MIXES)
 
     def _tensor(self, array: Array) -> Any:
         return torch.tensor(np.ascontiguousarray(array), device=self.function.device)
+
+
+def _each(function: Callable[..., Any], *stacks: Any) -> Any:
+    return torch.stack([*map(function, *stacks)])
 
 
 def _boxes(shape: Sequence[int], sweeps: int) -> Iterator[tuple[slice, slice, slice]]:

@@ -40,7 +40,8 @@ class Selection:
 
     def __init__(self, source: Source, context: RunContext, offers: Sequence[Offer] = OFFERS) -> None:
         self.source, self.context, self._offers = source, context, offers
-        self._advance(0, "")
+        self._position = -1
+        self.pass_on("")
 
     def attempt(
         self, action: Callable[[EngineCandidate], Result], on_change: Callable[[str], None] | None = None
@@ -50,15 +51,16 @@ class Selection:
         `on_change` gets the reason for each step down the list. At the end of the list the error stands.
         """
         while True:
-            position = self._position
             try:
                 return action(self.candidate)
             except Unsupported as error:
-                self._advance(position + 1, str(error))
+                self.pass_on(str(error))
                 if on_change is not None:
                     on_change(str(error))
 
-    def _advance(self, start: int, reason: str) -> None:
+    def pass_on(self, reason: str) -> None:
+        """Move to the next candidate, because of `reason`."""
+        start = self._position + 1
         for position, offer in enumerate(self._offers[start:], start):
             answer = offer(self.source, self.context, reason)
             if isinstance(answer, EngineCandidate):

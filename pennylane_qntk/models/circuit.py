@@ -1,6 +1,7 @@
 """A circuit as a model."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class CircuitModel(Model):
         options = readings.context.options
         super().__init__(call.data, call.weights, call.blocks, options, arguments, run or Run())
         self.readings, self.call = readings, call
+        if readings.signature is not None:  # known under jit, where each lookup would count
+            self.signature = readings.signature
 
     @property
     def tree(self) -> WeightTree:
@@ -45,7 +48,7 @@ class CircuitModel(Model):
     def argument_names(self) -> ArgumentNames:  # type: ignore[override]
         return self.call.names
 
-    @property
+    @functools.cached_property
     def signature(self) -> Signature:
         return self.readings.signature or self.readings.read_first(self.call)
 
@@ -57,7 +60,7 @@ class CircuitModel(Model):
 
     @property
     def is_exact(self) -> bool:
-        return not self.read().has_shots
+        return bool(self.signature) and not self.readings.has_shots  # finding the signature reads the circuit
 
     @property
     def is_free(self) -> bool:
@@ -181,7 +184,7 @@ class CircuitModel(Model):
         task = Task(data.rows, rows, directions, cotangents, *results, copies)
         if count:
             with self.run.unless_one_is_open(), Progress(count * samples, self.progress) as progress:
-                self.readings.attempt(lambda _: self._fill(task, data, size, progress), samples)
+                self._fill(task, data, size, progress)
         return values, slopes
 
     def _fill(self, task: Task, data: Data, size: int, progress: Progress) -> None:
@@ -202,8 +205,8 @@ class CircuitModel(Model):
             except Unsupported as error:
                 if engine.is_remote:  # the next engine would pay for the earlier groups again
                     raise ValueError(f"The circuit cannot be differentiated: {error}.") from error
-                readings.forget_engines()
-                raise
+                readings.turn_down(str(error), data.samples)
+                return self._fill(task, data, size, progress)
             if chosen is not ALL:
                 for whole, filled in zip(task.results, part.results, strict=True):
                     if whole is not None:

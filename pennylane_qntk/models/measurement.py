@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pennylane_qntk.engines.shifts.noise_copies import ShotNoise
-from pennylane_qntk.inputs.data import ALL
 from pennylane_qntk.models.layout import Layout
 from pennylane_qntk.support.arrays import Array
 from pennylane_qntk.theory.shot_noise import (
@@ -83,8 +82,6 @@ class Measurement(NamedTuple):
 
     def of_columns(self, columns: Any, scales: Array | None = None) -> "Measurement":
         """Return the measurement for some of the weights, with each column of ``J`` times its scale."""
-        if columns is ALL and scales is None:
-            return self
 
         def chosen(rows: Array) -> Array:
             return rows[..., columns] if scales is None else rows[..., columns] * scales[columns]

@@ -187,7 +187,9 @@ class Model(abc.ABC):
 
     def jacobians_held(self, draws: int = NOISE_DRAWS) -> int:
         """Count the arrays as large as the Jacobian that `measure` holds."""
-        return self.measurement_runs if self.is_exact or self.measurement_runs > 1 else 1 + copies_for(draws)
+        if self.is_exact:
+            return 1
+        return self.measurement_runs if self.measurement_runs > 1 else 1 + copies_for(draws)
 
     def total_gradient(self, data: Data, cotangents: Array, directions: Array | None = None) -> Array:
         """Return ``c J``, shape ``(P,)``, or ``c H[v]`` for each of `directions`, in bounded memory."""

@@ -1,8 +1,9 @@
 """Reads a circuit as often as its branches need, and finds the reading that holds for each sample."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,6 @@ _KEPT_BRANCHES = 1024
 _MANY = 32
 _ADVICE = "That makes the call much slower. The manual's page on circuits lists what is traced."
 
-Result = TypeVar("Result")
 
 Group = tuple[Engine, slice | Array]
 
@@ -70,20 +70,17 @@ class Readings:
         """Read the first sample of `call`, and return its output."""
         return self._read(call, call.data, 0, np.atleast_2d(call.weights), 1, TRACED)[1].program.signature
 
-    def attempt(self, action: Callable[[EngineCandidate], Result], samples: int) -> Result:
-        """Return `action` of the first candidate that does not turn it down, and keep the reasons."""
-
-        def changed(reason: str) -> None:
-            slower = f"run on the {self.selection.candidate.name} engine"
-            self.fallbacks.append(fall_back(slower, reason, self.source.place))
-            if samples >= _MANY:
-                self.fallbacks[-1].warn("That makes the call much slower.")
-
-        return self.selection.attempt(action, changed)
-
-    def forget_engines(self) -> None:
-        """Read every branch again, since the engine that holds them has turned down some angles."""
+    def turn_down(self, reason: str, samples: int) -> None:
+        """Read every branch again for the next engine, since this one cannot take some of the angles."""
         self._branches.clear()
+        self.selection.pass_on(reason)
+        self._note_change(samples, reason)
+
+    def _note_change(self, samples: int, reason: str) -> None:
+        slower = f"run on the {self.selection.candidate.name} engine"
+        self.fallbacks.append(fall_back(slower, reason, self.source.place))
+        if samples >= _MANY:
+            self.fallbacks[-1].warn("That makes the call much slower.")
 
     def groups(
         self, call: Call, data: Data, weights: Array, order: int, most: int = _BLOCK
@@ -128,7 +125,7 @@ class Readings:
             with alone_in_pennylane():
                 return candidate.build(reading.program), reading
 
-        engine, reading = self.attempt(ready, data.samples)
+        engine, reading = self.selection.attempt(ready, functools.partial(self._note_change, data.samples))
         program = reading.program
         self.first, self.signature = self.first or reading, self.signature or program.signature
         if program.signature != self.signature:

@@ -22,7 +22,8 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        self.advance(0)
+        if not self._due:
+            self.advance(0)
         self._token = _is_inside_another.set(True)
         return self
 

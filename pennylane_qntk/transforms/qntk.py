@@ -29,7 +29,8 @@ def _qntk(split: Any, rates: LearningRates | None, errors: bool, model: Model, *
     scales = None if rates is None else np.sqrt(rates.of_columns(model.tree))
     batches = [model.data] if x2 is None else [model.data, model.read_batch(x2, "x2")]
     layout, count = model.layout(model.data), len(model.weights)
-    rows, columns = layout.rows, layout.rows if x2 is None else model.layout(batches[1]).rows
+    rows = layout.rows
+    columns = rows if x2 is None else model.layout(batches[1]).rows
     if errors:
         model.require_error_bars()
     held = model.jacobians_held(ERROR_DRAWS if errors else NOISE_DRAWS) if errors or x2 is None else 1
@@ -52,8 +53,9 @@ def _plain_kernel(
     model: Model, layout: Layout, batches: list[Data], scales: Array | None, errors: bool
 ) -> _OfColumns:
     """Measure the Jacobians, and return their kernel, unbiased under shots."""
-    runs = model.measurement_runs if len(batches) == 1 else 1
-    model.require_budget(*[(data, "jacobian", runs) for data in batches])
+    if not model.is_exact:
+        runs = model.measurement_runs if len(batches) == 1 else 1
+        model.require_budget(*[(data, "jacobian", runs) for data in batches])
     weights, draws = model.weights, ERROR_DRAWS if errors else NOISE_DRAWS
     if errors or len(batches) == 1:
         measurements = [model.measure(data, weights, draws) for data in batches]
@@ -61,7 +63,8 @@ def _plain_kernel(
         measurements = [Measurement(*model.jacobian(data, weights), None, data.samples) for data in batches]
 
     def kernel(chosen: Any) -> Any:
-        parts = [measured.of_columns(chosen, scales) for measured in measurements]
+        is_whole = chosen is ALL and scales is None
+        parts = measurements if is_whole else [each.of_columns(chosen, scales) for each in measurements]
         left, right = parts[0].jacobian, parts[-1].jacobian
         value = model.convert(parts[0].kernel(layout) if len(parts) == 1 else layout.kernel(left, right))
         if not errors:

@@ -37,9 +37,9 @@ class LearningRates:
         elif isinstance(value, list | tuple) and value and all(isinstance(g, Mapping) for g in value):
             # "params" is often a generator, which could be read only once.
             value = [{**group, "params": members_of(group.get("params", ()))} for group in value]
-        elif not (hasattr(value, "param_groups") or _is_pennylane(value)):
+        elif not (hasattr(value, "param_groups") or is_pennylane(value)):
             value = positive_number(value, "learning_rate")
-        self._value, self._is_common = value, isinstance(value, float) or _is_pennylane(value)
+        self._value, self._is_common = value, isinstance(value, float) or is_pennylane(value)
         for group in self._groups():
             self._settings_of(group)
 
@@ -93,11 +93,7 @@ class LearningRates:
         if isinstance(self._value, dict):
             rates = map(_only_rate, blocks, tree.look_up(self._value, "learning_rate"))
             return [{"lr": rate} for rate in rates]
-        pairs = [(id(tensor), group) for group in self._groups() for tensor in group["params"]]
-        owners = dict(pairs)
-        if len(owners) < len(pairs) or len({id(block.original) for block in blocks}) < len(blocks):
-            raise ValueError("A tensor appears twice in learning_rate or in the arguments. Pass each once.")
-        return [owners.get(id(block.original), {}) for block in blocks]
+        return groups_of_blocks(self._groups(), blocks)
 
     def _groups(self) -> list[Group]:
         """Return the groups as they are now, checked."""
@@ -119,6 +115,17 @@ class LearningRates:
         return [{**group, "lr": _rate(group["lr"], 'learning_rate\'s "lr"')} for group in groups]
 
 
+def groups_of_blocks(groups: Sequence[Group], blocks: Sequence[Block]) -> list[Group]:
+    """Return the group that lists each block's tensor, or an empty one if none does."""
+    pairs = [(id(tensor), group) for group in groups for tensor in group["params"]]
+    owners = dict(pairs)
+    if len(owners) < len(pairs) or len({id(block.original) for block in blocks}) < len(blocks):
+        raise ValueError(
+            "A tensor appears twice in the optimiser's groups or in the arguments. Pass each once."
+        )
+    return [owners.get(id(block.original), {}) for block in blocks]
+
+
 def one_rate(value: Any, user: str) -> float:
     """Return the rate of plain descent, for a `user` whose theory has the same one for all weights."""
     rate = LearningRates(value).common
@@ -135,18 +142,19 @@ def _as_groups(value: Any) -> Sequence[Group]:
         return value
     if isinstance(value, float | dict):
         return [{"lr": rate} for rate in (value.values() if isinstance(value, dict) else [value])]
-    if _is_pennylane(value):
+    if is_pennylane(value):
         return [_pennylane_group(value)]
     kind = type(value)
     if (kind.__module__, kind.__name__) != ("torch.optim.sgd", "SGD"):
         raise ValueError(
             f"learning_rate is a {kind.__name__}, but only torch.optim.SGD can be represented. Pass one, "
-            "run yours on pq.linearize, or watch your own loop with pq.nn.KernelMonitor."
+            "give yours to pq.train as optimizer=, or run it on pq.linearize."
         )
     return value.param_groups
 
 
-def _is_pennylane(value: Any) -> bool:
+def is_pennylane(value: Any) -> bool:
+    """Whether `value` is one of PennyLane's optimisers, or derives from one."""
     return any(kind.__module__.startswith("pennylane.optimize") for kind in type(value).__mro__)
 
 

@@ -23,6 +23,16 @@ class Optimizer(abc.ABC):
         """Return the next weights and state, and change neither argument. Leading axes are separate runs."""
 
     @property
+    def largest_rate(self) -> float | None:
+        """The largest learning rate, if the rule has one."""
+        return None
+
+    @property
+    def scales(self) -> Array | None:
+        """The factors on the Jacobian's columns that give the kernel which governs the steps, if any."""
+        return None
+
+    @property
     def is_monotone(self) -> bool:
         """Whether, at a stable rate, every step on the full batch lowers the loss plus `penalty`."""
         return False

@@ -19,10 +19,10 @@ from pennylane_qntk.support.checks import whole_number
 from pennylane_qntk.support.progress import Progress
 from pennylane_qntk.training.descent import descend, jacobian_is_free, measure_gradient
 from pennylane_qntk.training.divergence import DivergenceWatch
-from pennylane_qntk.training.learning_rates import LearningRates
 from pennylane_qntk.training.losses import checked_loss, objective_of, read_targets
 from pennylane_qntk.training.objectives import Batch, Objective
 from pennylane_qntk.training.optimizers import Optimizer
+from pennylane_qntk.training.recipes import OptimizerRecipe
 
 # The entries of one step in the lists of losses, and in the array made from them.
 _STEP_BYTES = 96
@@ -33,8 +33,9 @@ def train(
     model: Subject | None = None,
     /,
     *,
-    learning_rate: Any,
     steps: int,
+    learning_rate: Any = None,
+    optimizer: Any = "sgd",
     stride: int = 1,
     loss: Any = "sum",
     momentum: float | None = None,
@@ -42,7 +43,7 @@ def train(
     weight_decay: float | None = None,
     **options: Unpack[Keywords],
 ) -> WithTargetsAndTestData[History]:
-    """Transform a QNode into a run of ``weights -= learning_rate * gradient`` that returns its `History`.
+    """Transform a QNode into a run of an optimiser, by default plain descent, that returns its `History`.
 
     The result takes the QNode's arguments, the targets ``y=`` and optional test inputs ``x_test=``. The
     circuit is read once for the whole run. Ctrl-C returns what was recorded. A run whose loss blows up or
@@ -50,8 +51,10 @@ def train(
 
     Args:
         model: A QNode written for one sample, or a torch module. Leave it out to get a decorator.
-        learning_rate: The step size, or one for each group, as in `forecast`.
         steps: The number of updates.
+        learning_rate: The step size, or one for each group, as in `forecast`. Plain descent needs it.
+        optimizer: ``"sgd"``, ``"adam"``, ``"adamw"``, ``"rmsprop"`` or ``"adagrad"``, with torch's formulas
+            and defaults. Or such an optimiser of torch or PennyLane, which brings its own rate and settings.
         stride: Record weights, outputs and kernel every so many steps. The loss is recorded at all.
         loss: ``"sum"`` for ``1/2 sum |z - y|^2``, or any other that `forecast` takes.
         momentum: As in `forecast`.
@@ -68,11 +71,11 @@ def train(
     ((51,), array([0.5236]), array([[0.75]]))
     """
     settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
-    rates, loss = LearningRates(learning_rate, settings), checked_loss(loss)
+    recipe, loss = OptimizerRecipe(optimizer, learning_rate, settings), checked_loss(loss)
     steps, stride = whole_number(steps, "steps", minimum=0), whole_number(stride, "stride")
 
     def compute(model: Model, *, y: Any = None, x_test: Any = None) -> History:
-        optimizer, data = rates.optimizer(model.tree), model.data
+        optimizer, data = recipe.optimizer(model.tree), model.data
         test = None if x_test is None else model.read_batch(x_test, "x_test")
         view, (targets, library) = View.of(model, test), read_targets(model, loss, y, order=1)
         count, records = len(model.weights), len(range(0, steps, stride)) + 1
@@ -90,7 +93,7 @@ def train(
         )
         outputs = functools.partial(model.outputs, data, model.weights)
         objective = objective_of(loss, library, targets, view.train, outputs)
-        recorder = _Recorder(model, test, objective, optimizer, optimizer.scales)
+        recorder = _Recorder(model, test, objective, optimizer)
         status, advice = recorder.run(steps, stride), f" Lower learning_rate={optimizer.largest_rate}"
         if status == "interrupted":
             model.run.on_success.clear()  # the job records stay, so that the same call resumes
@@ -106,18 +109,11 @@ def train(
 
 
 class _Recorder:
-    """Runs the descent loop, and keeps what it measures. It records Jacobians times `scales`."""
+    """Runs the descent loop, and keeps what it measures. Jacobians get the optimiser's `scales`."""
 
-    def __init__(
-        self,
-        model: Model,
-        test: Data | None,
-        objective: Objective,
-        optimizer: Optimizer,
-        scales: Array | None,
-    ) -> None:
+    def __init__(self, model: Model, test: Data | None, objective: Objective, optimizer: Optimizer) -> None:
         self._model, self._test, self._objective = model, test, objective
-        self._optimizer, self._scales = optimizer, scales
+        self._optimizer, self._scales = optimizer, optimizer.scales
         self.watch = DivergenceWatch(model.is_exact and not model.is_random, optimizer.is_monotone)
         self.losses: list[float] = []
         self.records: list[Record] = []

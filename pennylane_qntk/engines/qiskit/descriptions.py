@@ -18,7 +18,7 @@ from pennylane_qntk.support.arrays import library_of, to_numpy
 
 # The options that change a job are part of its key. The others may change before a run resumes.
 _OPTION_NAMES = {field.name for field in dataclasses.fields(Options)}
-_SETTINGS_MODULES = ("pennylane_qntk.training.learning_rates",)
+_SETTINGS_MODULES = ("pennylane_qntk.training.learning_rates", "pennylane_qntk.training.recipes")
 
 
 def describe(value: Any) -> Any:

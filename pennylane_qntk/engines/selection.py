@@ -51,9 +51,12 @@ class Selection:
         `on_change` gets the reason for each step down the list. At the end of the list the error stands.
         """
         while True:
+            candidate = self.candidate
             try:
-                return action(self.candidate)
+                return action(candidate)
             except Unsupported as error:
+                if candidate is not self.candidate:  # under jit, another thread may have moved on already
+                    continue
                 self.pass_on(str(error))
                 if on_change is not None:
                     on_change(str(error))

@@ -5,6 +5,10 @@ import pennylane as qp
 import pytest
 
 import pennylane_qntk as pq
+from pennylane_qntk.circuits.errors import Unsupported
+from pennylane_qntk.circuits.source import qnode_source
+from pennylane_qntk.engines.run import RunContext
+from pennylane_qntk.engines.selection import Selection
 from tests.support.cases import CASES, TEMPLATES, damped
 from tests.support.models import (
     ONE_OUTPUT,
@@ -195,3 +199,19 @@ def test_a_state_too_large_for_memory_is_refused(options):
 
     with refused("max_memory", errors=(ValueError, MemoryError)):
         pq.qntk(qnode(circuit), **options)(X, W)
+
+
+def test_two_callers_that_meet_one_refusal_move_on_only_once():
+    source = qnode_source(qp.QNode(lambda: qp.expval(qp.Z(0)), qp.device("default.qubit")))
+    selection = Selection(source, RunContext(pq.Options(), source.device))
+
+    def on_the_device(candidate):
+        if candidate.name == "compiled":
+            raise Unsupported("it is not native")
+        return candidate.name
+
+    def overtaken(candidate):
+        selection.attempt(on_the_device)
+        return on_the_device(candidate)
+
+    assert selection.attempt(overtaken) == "device"

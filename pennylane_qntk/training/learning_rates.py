@@ -50,13 +50,7 @@ class LearningRates:
 
     def of_columns(self, tree: WeightTree) -> Array:
         """Return the rate of each weight."""
-        rates = [group.get("lr", 0.0) for group in self._groups_by_block(tree)]
-        if not any(rates):
-            raise ValueError(
-                f"learning_rate gives none of the weights {tree.names} a rate above zero. "
-                "If it is an optimiser, build it on this model's parameters."
-            )
-        return np.repeat(rates, [block.size for block in tree.blocks])
+        return rates_of_columns(self._groups_by_block(tree), tree, "learning_rate")
 
     def optimizer(self, tree: WeightTree) -> SGD:
         """Return the optimiser for these weights, with the momentum that the user's has gathered."""
@@ -124,6 +118,17 @@ def groups_of_blocks(groups: Sequence[Group], blocks: Sequence[Block]) -> list[G
             "A tensor appears twice in the optimiser's groups or in the arguments. Pass each once."
         )
     return [owners.get(id(block.original), {}) for block in blocks]
+
+
+def rates_of_columns(groups: Sequence[Group], tree: WeightTree, option: str) -> Array:
+    """Return the rate of each weight from each block's group. `option` names the groups in an error."""
+    rates = [float(group.get("lr", 0.0)) for group in groups]
+    if not any(rates):
+        raise ValueError(
+            f"{option} gives none of the weights {tree.names} a rate above zero. "
+            "If it is an optimiser, build it on this model's parameters."
+        )
+    return np.repeat(rates, [block.size for block in tree.blocks])
 
 
 def one_rate(value: Any, user: str) -> float:

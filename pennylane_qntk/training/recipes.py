@@ -10,7 +10,13 @@ from pennylane_qntk.inputs.weights import WeightTree
 from pennylane_qntk.support.arrays import finite_array
 from pennylane_qntk.support.checks import magnitude, one_of
 from pennylane_qntk.training.adaptive import Adagrad, Adam, AdamW, Adaptive, RMSprop
-from pennylane_qntk.training.learning_rates import Group, LearningRates, groups_of_blocks, is_pennylane
+from pennylane_qntk.training.learning_rates import (
+    Group,
+    LearningRates,
+    groups_of_blocks,
+    is_pennylane,
+    rates_of_columns,
+)
 from pennylane_qntk.training.optimizers import Optimizer
 
 _BY_NAME: dict[str, type[Adaptive]] = {"adam": Adam, "adamw": AdamW, "rmsprop": RMSprop, "adagrad": Adagrad}
@@ -64,17 +70,12 @@ class OptimizerRecipe:
             name: np.repeat([float(group.get(name, default)) for group in groups], sizes)
             for name, default in self._rule.DEFAULTS.items()
         }
-        if self._rates is not None:
+        if self._rates is None:
+            settings["lr"] = rates_of_columns(groups, tree, "optimizer=")
+        else:
             settings["lr"] = self._rates.of_columns(tree)
-        if not settings["lr"].any():
-            raise ValueError(
-                f"optimizer= gives none of the weights {tree.names} a rate above zero. Build it on this "
-                "model's parameters."
-            )
-        start, gathered = (
-            {name: np.zeros(sum(sizes)) for name in self._rule.STATE},
-            getattr(self._object, "state", {}),
-        )
+        start = {name: np.zeros(sum(sizes)) for name in self._rule.STATE}
+        gathered = getattr(self._object, "state", {})
         for block in tree.blocks if gathered else ():
             for name, value in gathered.get(block.original, {}).items():
                 if name in start:
@@ -94,9 +95,8 @@ class OptimizerRecipe:
                 "matched to the weights. Pass a new one, or call its reset()."
             )
         attributes = {"lr": "stepsize", "eps": "eps"} | _PENNYLANE[type(given)][1]
-        return [{name: getattr(given, attribute) for name, attribute in attributes.items()}] * len(
-            tree.blocks
-        )
+        group = {name: getattr(given, attribute) for name, attribute in attributes.items()}
+        return [group] * len(tree.blocks)
 
 
 def _rule_of(optimizer: Any) -> type[Adaptive] | None:
@@ -119,7 +119,7 @@ def _rule_of(optimizer: Any) -> type[Adaptive] | None:
 
 
 def _torch_group(group: Group) -> Group:
-    """Return a parameter group with one number under each name. Weights that have none stay put."""
+    """Return a parameter group with one number under each name."""
     if group.get("maximize"):
         raise ValueError("optimizer= has maximize=True. Turn it off, and negate the loss.")
-    return {"lr": 0.0, **group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
+    return {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
